@@ -1,0 +1,1 @@
+"""One in-memory form for every adapter, with its readers and checks."""

@@ -1,0 +1,198 @@
+"""Find the parameter that each of an adapter's updates belongs to, and check that it fits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from adapterctl.adapters import experts, naming
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.updates import (
+    Entry,
+    Gain,
+    LowRank,
+    OnParameter,
+    Replacement,
+    Rows,
+    Shift,
+    ThroughPeft,
+    Update,
+)
+from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.layout import Layout, Parameter, Place, Role, layout_of
+
+_HINTED = 3  # Finding the nearest name is slow, and a few show the pattern.
+_UNMERGEABLE_KINDS = {
+    "grouped": "is a grouped convolution, whose weights can't hold the update",
+    "attention": "belongs to a torch.nn.MultiheadAttention, which adapterctl does not merge",
+    "other": "is not a matrix",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    entry: Entry
+    place: Place
+    update: Update  # The entry's own, or one expert's share of it.
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    adapter: Adapter
+    layout: Layout
+    bound: list[Bound]
+    resized: dict[str, int] = field(default_factory=dict)  # The vocabulary, or the label count.
+    repairs: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def parameter(self, name: str) -> Parameter:
+        """A parameter, in the shape that it had in training."""
+        parameter = self.layout.parameters[name]
+        if parameter.sized_by not in self.resized:
+            return parameter
+        shape = list(parameter.shape)
+        shape[parameter.axis] = self.resized[parameter.sized_by]
+        return replace(parameter, shape=tuple(shape))
+
+
+def shared_role(adapters: list[Adapter]) -> Role:
+    """The model class that several adapters go into. One that brings a head decides."""
+    return max(
+        adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries)
+    ).role
+
+
+def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: bool) -> Layout:
+    names = {entry.target for adapter in adapters for entry in adapter.entries}
+    return layout_of(base, shared_role(adapters), names, trust_remote_code)
+
+
+def bind(adapter: Adapter, layout: Layout) -> Binding:
+    binding = Binding(adapter, layout, [])
+    places = _places(binding)
+    for entry in adapter.entries:
+        if isinstance(entry.update, Replacement) and (place := places.get(entry.target)):
+            parameter, shape = layout.parameters[place.parameter], entry.update.tensor.shape
+            if parameter.sized_by and len(shape) == len(parameter.shape):
+                binding.resized.setdefault(parameter.sized_by, shape[parameter.axis])
+    for entry in adapter.entries:
+        if place := places.get(entry.target):
+            try:
+                binding.bound.extend(_bind_entry(binding, entry, place))
+            except ValueError as fault:
+                binding.problems.append(f"{entry.target} {fault}.")
+    doubled = Counter((b.place, type(b.update)) for b in binding.bound)
+    binding.problems.extend(
+        f"{place.parameter} is updated under two names."
+        for (place, _), n in doubled.items()
+        if n > 1
+    )
+    return binding
+
+
+def _places(binding: Binding) -> dict[str, Place]:
+    adapter, layout = binding.adapter, binding.layout
+    targeted = defaultdict(list)  # By module, in the order that PEFT wraps them.
+    for name in layout.parameters if adapter.config.get("target_parameters") else ():
+        if experts.targeted(adapter.config, name):
+            targeted[name.rpartition(".")[0]].append(name)
+
+    def resolve(target: str) -> Place | None:
+        if not target.endswith(".*"):
+            return layout.place(target)
+        names = targeted[target.removesuffix(".*").replace(".base_layer", "")]
+        depth = target.count(".base_layer")
+        return Place(names[-1 - depth]) if depth < len(names) else None
+
+    found = {entry.target: resolve(entry.target) for entry in adapter.entries}
+    strangers = [target for target, place in found.items() if place is None]
+    known = [*layout.parameters, *layout.places]
+    ways = naming.shift(strangers, known, resolve) if strangers else []
+    if len(ways) == 1:
+        found |= {target: resolve(moved) for target, moved in ways[0].items()}
+        first = strangers[0]
+        binding.repairs.append(
+            f"Moved {len(strangers)} tensor names by one level, such as {first} to {ways[0][first]}."
+        )
+    elif ways:
+        options = " or ".join(way[strangers[0]] for way in ways)
+        binding.problems.append(f"{strangers[0]} is not in the base, and could mean {options}.")
+    else:
+        binding.problems.extend(
+            f"{target} is not in the base." + (naming.nearest(target, known) if n < _HINTED else "")
+            for n, target in enumerate(strangers)
+        )
+    return {target: place for target, place in found.items() if place}
+
+
+def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]:
+    """Raises ValueError, with the reason, for an update that does not fit."""
+    update, parameter = entry.update, binding.parameter(place.parameter)
+    if place.unsupported:
+        raise ValueError(
+            f"goes through {place.unsupported} on loading, which an update can't follow"
+        )
+    if isinstance(update, Replacement | Shift | Rows):
+        _check_values(update, parameter, place)
+        yield Bound(entry, place, update)
+        return
+    if reason := _UNMERGEABLE_KINDS.get(parameter.kind):
+        raise ValueError(reason)
+    if isinstance(update, OnParameter):
+        shares = experts.split(update, place.parameter, parameter, binding.adapter.config)
+        for expert, share in enumerate(shares):
+            _check_factors(share, parameter, place)
+            yield Bound(entry, replace(place, expert=expert if parameter.experts else None), share)
+        return
+    if parameter.experts and place.expert is None:
+        raise ValueError(f"holds {parameter.experts} experts, and the update does not say which")
+    if place.expert is not None and place.expert >= parameter.experts:
+        raise ValueError(f"is for expert {place.expert}, and the base has {parameter.experts}")
+    if isinstance(update, LowRank | Gain):
+        _check_factors(update, parameter, place)
+    elif not place.is_whole:
+        raise ValueError("is part of a fused tensor, which only LoRA, DoRA and IA3 can update")
+    yield Bound(entry, place, update)
+    bias = place.parameter.removesuffix("weight") + "bias"
+    scales_outputs = isinstance(update, Gain) and update.side == "out"
+    if bias in binding.layout.parameters and (scales_outputs or isinstance(update, ThroughPeft)):
+        yield Bound(entry, replace(place, parameter=bias), update)
+
+
+def _check_values(update: Replacement | Shift | Rows, parameter: Parameter, place: Place) -> None:
+    wanted = parameter.shape[place.expert is not None :]
+    wanted = (wanted[0] // place.parts, *wanted[1:]) if wanted else wanted
+    if isinstance(update, Rows):
+        if not all(0 <= index < wanted[0] for index in update.indices):
+            raise ValueError(
+                f"has {wanted[0]} rows, and token {max(update.indices)} was trained. "
+                "Save the adapter with save_embedding_layers=True"
+            )
+        shape = (wanted[0], *update.values.shape[1:])
+    else:
+        shape = update.tensor.shape if isinstance(update, Replacement) else update.values.shape
+    # Without the model's class there is no telling which shapes may change, so none may.
+    if shape != wanted:
+        raise ValueError(
+            f"has the shape {list(shape)} in the adapter and {list(wanted)} in the base"
+        )
+
+
+def _check_factors(update: LowRank | Gain, parameter: Parameter, place: Place) -> None:
+    outputs, inputs = parameter.matrix_shape
+    outputs //= place.parts
+    if isinstance(update, Gain):
+        wanted = outputs if update.side == "out" else inputs
+        if len(update.factors) != wanted and parameter.kind != "unknown":
+            raise ValueError(
+                f"has {len(update.factors)} IA3 factors for {wanted} {update.side}puts"
+            )
+        if parameter.kind == "unknown" and len(update.factors) not in parameter.shape:
+            raise ValueError(f"has {len(update.factors)} IA3 factors for {list(parameter.shape)}")
+        return
+    if parameter.kind != "unknown" and update.on_embedding != (parameter.kind == "embedding"):
+        raise ValueError("is an embedding in only one of the adapter and the base")
+    found = (len(update.up), update.down.shape[1])
+    if found != (outputs, inputs) and (parameter.kind != "unknown" or found != (inputs, outputs)):
+        raise ValueError(
+            f"has the shape {list(found)} in the adapter and {[outputs, inputs]} in the base"
+        )

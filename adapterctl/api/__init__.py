@@ -1,0 +1,1 @@
+"""The public verbs. Each returns the value that its command prints with ``--json``."""

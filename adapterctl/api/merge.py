@@ -1,0 +1,190 @@
+"""The ``merge`` verb."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from adapterctl.api import inputs
+from adapterctl.checkpoints.checkpoint import Checkpoint, Location
+from adapterctl.checkpoints.sharding import parse_size
+from adapterctl.checkpoints.tensors import FLOAT_NAMES
+from adapterctl.errors import RefusedError, UsageError
+from adapterctl.exporters import checkpoint as exporter
+from adapterctl.merging import choice
+from adapterctl.merging.plan import Ingredient, MergePlan, is_narrowing, plan_merge
+from adapterctl.merging.rounding import Retention, Rounding
+from adapterctl.merging.steps import Step
+from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
+from adapterctl.outputs.staging import check_destination, staged
+from adapterctl.parallel import Progress, Workers
+
+_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()} | {
+    "bf16": "BF16",
+    "fp16": "F16",
+    "fp32": "F32",
+}
+_WORST_SHOWN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    name: str
+    kept: float
+    error: float
+
+
+@dataclass(frozen=True, slots=True)
+class MergeResult:
+    output: str
+    dry_run: bool
+    dtype: str
+    rounding: Rounding
+    kept_by_nearest: float | None  # The sample's estimate, when `auto` chose the rounding.
+    tensors: dict[str, int]  # How many were updated, replaced, added, converted and copied.
+    files: list[str]
+    bytes_needed: int
+    notes: list[str]
+    plan: dict[str, str] | None = None  # For a dry run: what becomes of each tensor.
+    kept: float | None = None  # None for a dry run, and when tensors were only replaced.
+    error: float | None = None
+    worst: list[TensorResult] = field(default_factory=list)
+    fingerprint: str | None = None
+    base_fingerprint: str | None = None
+    undo_bytes: int | None = None  # None when there is no undo.
+    corrections_bytes: int | None = None
+
+
+def merge(
+    adapters: Location | Sequence[Location],
+    output: Location,
+    *,
+    base: Location | None = None,
+    weights: Sequence[float] | None = None,
+    dtype: str | None = None,
+    rounding: Literal["auto", "nearest", "unbiased"] = "auto",
+    max_shard_size: int | str | None = None,
+    undo: bool = True,
+    force: bool = False,
+    dry_run: bool = False,
+    initial_adapter: Location | None = None,
+    ignore_fields: Collection[str] = (),
+    trust_remote_code: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> MergeResult:
+    """Merge adapters into their base, with one rounding, and write the result to ``output``.
+
+    The arguments are those of ``adapterctl merge``. Raises `AdapterctlError`, having written
+    nothing, when the result would be wrong.
+    """
+    if rounding not in ("auto", "nearest", "unbiased"):
+        raise UsageError(f"The rounding must be auto, nearest or unbiased, not {rounding!r}.")
+    wanted = None if dtype is None else _parse_dtype(dtype)
+    limit = None if max_shard_size is None else parse_size(max_shard_size)
+    folder = Path(output).expanduser()
+    with inputs.io_errors(), Workers(threads, progress) as workers:
+        ingredients, checkpoint = inputs.open_inputs(
+            inputs.as_list(adapters), weights, initial_adapter, base, ignore_fields, workers
+        )
+        inherited = _refuse_repeats(checkpoint, ingredients)
+        plan = plan_merge(
+            checkpoint,
+            ingredients,
+            workers,
+            dtype=wanted,
+            max_shard_size=limit,
+            trust_remote_code=trust_remote_code,
+        )
+        plan, chosen, estimate = choice.settle(plan, rounding, workers)
+        job = exporter.Job(plan, chosen, undo, undo and not is_narrowing(plan), inherited)
+        result = _planned(job, folder, estimate, dry_run)
+        sources = [*checkpoint.paths, *(path for adapter in job.adapters for path in adapter.paths)]
+        if dry_run:
+            check_destination(folder, sources, result.bytes_needed, force)
+            return result
+        with staged(folder, sources, result.bytes_needed, force) as stage, workers.stopping():
+            written = exporter.write(job, stage, workers)
+        inputs.remember_place(written.receipt.base.fingerprint, checkpoint.folder)
+        for adapter in job.adapters:
+            inputs.remember_place(adapter.digest, adapter.paths[-1])
+        return _finished(result, job, written, folder)
+
+
+def _parse_dtype(name: str) -> str:
+    if found := _DTYPES.get(str(name).lower().removeprefix("torch.")):
+        return found
+    raise UsageError(f"The dtype must be one of {', '.join(_DTYPES)}, not {name!r}.")
+
+
+def _refuse_repeats(base: Checkpoint, ingredients: list[Ingredient]) -> list[AdapterRecord]:
+    """Returns the adapters that the base already holds."""
+    receipt = read_receipt(base.folder)
+    held = [*receipt.inherited, *receipt.adapters] if receipt else []
+    for adapter in (ingredient.adapter for ingredient in ingredients):
+        if any(record.fingerprint == adapter.fingerprint for record in held):
+            raise RefusedError(
+                f"{base.label} already has {adapter.label} merged in, says {base.folder / RECEIPT}.",
+                hint=f"A second merge would double it. `adapterctl unmerge {base.label} -o base` "
+                "gives back the model without it.",
+            )
+    return held
+
+
+def _action(step: Step, plan: MergePlan) -> str:
+    if step.base_name is None:
+        succeeds = step.name.removeprefix(plan.prefix) in plan.base.tensors
+        return "replaced" if succeeds else "added"
+    if step.is_updated or step.rows:
+        return "updated"
+    return "copied" if step.is_copy else "converted"
+
+
+def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: bool) -> MergeResult:
+    plan = job.plan
+    actions = {name: _action(step, plan) for name, step in plan.steps.items()}
+    notes = plan.repairs + plan.notes
+    if job.keeps_adapters and not job.keeps_undo:
+        notes.append(
+            f"No undo can exist: {FLOAT_NAMES[plan.dtype]} is narrower than the base's "
+            f"{FLOAT_NAMES[plan.base.dtype]}. Keep the base."
+        )
+    return MergeResult(
+        output=str(folder),
+        dry_run=dry_run,
+        dtype=FLOAT_NAMES[plan.dtype],
+        rounding=job.rounding,
+        kept_by_nearest=estimate,
+        tensors=dict(Counter(actions.values()).most_common()),
+        files=sorted([*plan.files, *plan.sharding.headers, *plan.sharding.index]),
+        bytes_needed=job.space_needed(),
+        notes=notes,
+        plan=actions if dry_run else None,
+    )
+
+
+def _finished(
+    planned: MergeResult, job: exporter.Job, written: exporter.Written, folder: Path
+) -> MergeResult:
+    total = sum(written.retention.values(), Retention())
+    each = [
+        TensorResult(name, found.kept, found.error)
+        for name, found in written.retention.items()
+        if found.kept is not None and found.error is not None
+    ]
+    notes = list(planned.notes)
+    if (total.error or 0) > 1 and job.plan.dtype != "F32":
+        wider = "float16 or float32" if job.plan.dtype == "BF16" else "float32"
+        notes.append(f"The rounding error is larger than the update. Consider --dtype {wider}.")
+    return replace(
+        planned,
+        notes=notes,
+        kept=total.kept,
+        error=total.error,
+        worst=sorted(each, key=lambda tensor: (-tensor.error, tensor.name))[:_WORST_SHOWN],
+        fingerprint=written.receipt.fingerprint,
+        base_fingerprint=written.receipt.base.fingerprint,
+        undo_bytes=written.receipt.records_size(folder) if job.keeps_undo else None,
+        corrections_bytes=written.corrections_bytes if job.keeps_undo else None,
+    )

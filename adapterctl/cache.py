@@ -1,0 +1,40 @@
+"""Facts that are slow to work out and safe to lose, kept as JSON in the user's cache folder."""
+
+import contextlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from adapterctl.documents import digest_of
+
+
+def _path(kind: str, key: object) -> Path:
+    root = os.environ.get("ADAPTERCTL_CACHE")
+    if not root:
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("adapterctl")
+    return Path(root, kind, digest_of(key) + ".json")
+
+
+def get(kind: str, key: object) -> Any:
+    """The stored value, or None when there is none or it is damaged."""
+    try:
+        digest, value = json.loads(_path(kind, key).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return None
+    return value if digest == digest_of(value) else None
+
+
+def put(kind: str, key: object, value: object) -> None:
+    path = _path(kind, key)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial.write_text(json.dumps([digest_of(value), value]))
+        partial.replace(path)
+    except OSError:  # A read-only or full cache costs time, never the result.
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their tensors, other files, names and fingerprints."""

@@ -1,0 +1,45 @@
+"""Options that several commands take."""
+
+import click
+
+
+def _numbers(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers such as 1,-0.5.") from None
+
+
+output = click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
+force = click.option(
+    "--force", is_flag=True, help="Replace an earlier output that nothing was added to."
+)
+base = click.option("--base", metavar="MODEL", help="The base's folder, or its Hub id[@revision].")
+weights = click.option(
+    "--weights", callback=_numbers, metavar="1,-0.5", help="How much of each adapter. Default: 1."
+)
+initial_adapter = click.option(
+    "--initial-adapter",
+    metavar="ADAPTER",
+    help="The adapter before training, for initialisations that alter the base.",
+)
+ignore_fields = click.option(
+    "--ignore-field",
+    "ignore_fields",
+    multiple=True,
+    metavar="NAME",
+    help="Accept a config field that adapterctl does not know. May be repeated.",
+)
+trust_remote_code = click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    help="Run the model's own Python code, where transformers lacks its architecture.",
+)
+threads = click.option(
+    "--threads",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Worker threads. Default: one a core, up to 8.",
+)

@@ -1,0 +1,59 @@
+"""JSON documents: reading users' files within a size limit, writing ours, and digests."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from adapterctl.errors import InputError, size
+
+Json = dict[str, Any]
+
+MAX_DOCUMENT_BYTES = 100_000_000
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise InputError(
+            f"{path} is a Git LFS pointer, not the file itself.",
+            hint="Run `git lfs pull` in its repository.",
+        )
+
+
+def read_document(path: Path) -> bytes:
+    if (nbytes := path.stat().st_size) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path} is {size(nbytes)}; the limit is {size(MAX_DOCUMENT_BYTES)}.")
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_object(path: Path) -> Json:
+    return parse_object(read_document(path), str(path))
+
+
+def parse_object(data: bytes, where: str) -> Json:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def render(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def digest_of(value: object) -> str:
+    """The digest of a JSON value. Key order counts."""
+    return blake3(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]

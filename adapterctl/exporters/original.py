@@ -1,0 +1,75 @@
+"""Write the base that a merged checkpoint came from, and prove that it is that base."""
+
+from pathlib import Path
+
+from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.documents import digest_of_file
+from adapterctl.errors import InputError, RefusedError
+from adapterctl.merging import undo
+from adapterctl.merging.restoring import Restorer
+from adapterctl.outputs.receipts import RECEIPT, Audit, Receipt, audit
+from adapterctl.outputs.shards import ShardWriter
+from adapterctl.outputs.staging import Stage
+from adapterctl.parallel import Workers
+
+_NEVER_APPROXIMATE = "The base can't be restored exactly, so nothing was written."
+
+
+def open_undo(merged: Checkpoint, receipt: Receipt, workers: Workers) -> Restorer:
+    if undo.MANIFEST not in receipt.files:
+        origin = receipt.base.repository
+        raise InputError(
+            f"{merged.label} has no undo data: it was merged with --no-undo, or into a narrower "
+            "--dtype, which drops bits of the base for good.",
+            hint=f"Its base is {origin}@{receipt.base.revision} on the Hub." if origin else "",
+        )
+    names = receipt.records
+    present = [name for name in names if (merged.folder / name).is_file()]
+    digests = workers.map(digest_of_file, [merged.folder / name for name in present])
+    changed = [n for n, digest in zip(present, digests, strict=True) if digest != receipt.files[n]]
+    missing = [name for name in names if name not in present]
+    Audit(missing, changed, []).require_intact(merged.folder, _NEVER_APPROXIMATE)
+    return Restorer(merged)
+
+
+def space_needed(restorer: Restorer, folder: Path) -> int:
+    sizes = [tensor.nbytes for tensor in restorer.tensors.values()]
+    for name, record in restorer.manifest.files.items():
+        path = folder / name
+        sizes.append(record.data[1] if record.data else path.stat().st_size if path.exists() else 0)
+    return sum(sizes)
+
+
+def write(
+    restorer: Restorer, merged: Checkpoint, receipt: Receipt, stage: Stage, workers: Workers
+) -> None:
+    for name, record in restorer.manifest.files.items():
+        stage.put(name, (chunk.data for chunk in restorer.file(name)))
+        if stage.digests[name] != record.digest:
+            Audit([], [name], []).require_intact(merged.folder, _NEVER_APPROXIMATE)
+    shards = ShardWriter(stage, restorer.headers, workers)
+
+    def make(name: str) -> None:
+        with shards.tensor(name) as put:
+            for chunk in restorer.tensor(name):
+                put(chunk)
+
+    list(workers.map(make, sorted(restorer.tensors, key=lambda n: -restorer.tensors[n].nbytes)))
+    if shards.fingerprint() != receipt.base.fingerprint:
+        audit(merged.folder, receipt, workers, cached=False).require_intact(
+            merged.folder, _NEVER_APPROXIMATE
+        )
+        raise RefusedError(
+            f"Undoing {merged.label} gave other weights than its base had.", hint=_NEVER_APPROXIMATE
+        )
+    if RECEIPT not in stage.digests:  # A base that was itself an output has its own receipt back.
+        stage.seal(
+            Receipt(
+                command="unmerge",
+                base=receipt.base,
+                settings={"unmerged": receipt.fingerprint},
+                fingerprint=receipt.base.fingerprint,
+                shards=shards.shard_digests(),
+                files=dict(sorted(stage.digests.items())),
+            )
+        )

@@ -1,0 +1,144 @@
+"""The files that go with the merged weights: the config, the tokenizer and the rest."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from adapterctl.adapters import folders
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.checkpoints import files
+from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.tensors import FLOAT_NAMES
+from adapterctl.documents import Json, parse_object, read_document, render
+from adapterctl.errors import InputError, some
+from adapterctl.merging.inventory import Inventory
+
+Files = dict[str, Path | bytes]
+"""By name: the base's own file, or other content."""
+
+_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_GENERATION = "generation_config.json"
+
+
+def edited_config(
+    base: Checkpoint, inventory: Inventory, dtype: str, untie: bool, labels: dict[str, str] | None
+) -> Json:
+    config = copy.deepcopy(base.config)
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    if dtype != base.dtype:
+        sections = [config, *(value for value in config.values() if isinstance(value, dict))]
+        if not {"dtype", "torch_dtype"} & config.keys():
+            config["torch_dtype"] = None
+        for section in sections:
+            for key in ("dtype", "torch_dtype"):
+                if key in section and (section is config or section[key] in FLOAT_NAMES.values()):
+                    section[key] = FLOAT_NAMES[dtype]
+    if inventory.architecture:
+        config["architectures"] = [inventory.architecture]
+    if untie:
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    if rows := inventory.resized.get("vocabulary"):
+        text["vocab_size"] = rows
+        config |= {"vocab_size": rows} if "vocab_size" in config else {}
+    if number := inventory.resized.get("labels"):
+        _set_labels(config, number, labels)
+    return config
+
+
+def _set_labels(config: Json, number: int, saved: dict[str, str] | None) -> None:
+    known = [names for names in (saved, config.get("id2label")) if names and len(names) == number]
+    names = known[0] if known else {str(index): f"LABEL_{index}" for index in range(number)}
+    if names != config.get("id2label"):
+        config["id2label"] = names
+        config["label2id"] = {str(name): index for index, name in enumerate(names.values())}
+    for key in {"num_labels", "_num_labels"} & config.keys():
+        config[key] = number
+
+
+def output_files(
+    base: Checkpoint, adapters: list[Adapter], config: Json
+) -> tuple[Files, list[str]]:
+    """The output's files other than weights, and notes on those that are not the base's."""
+    own: Files = {n: base.folder / n for n in base.others if not n.startswith(f"{files.RECORDS}/")}
+    saved: dict[str, bytes] = {}
+    for adapter in adapters:
+        if clashes := [n for n, data in adapter.files.items() if saved.setdefault(n, data) != data]:
+            raise InputError(
+                f"The adapters were saved with different copies of {some(clashes)}.",
+                hint="Keep the one that the merged model should use, and remove the others.",
+            )
+    differing = {n: data for n, data in saved.items() if n not in own or _bytes(own[n]) != data}
+    shadowing = _shadowing(saved) if differing else set()
+    result = {name: file for name, file in own.items() if name in saved or name not in shadowing}
+    result |= differing
+    notes = [f"Took {some(differing, 8)} from the adapter."] if differing else []
+    if differing.keys() & {_TOKENIZER, _TOKENIZER_CONFIG}:
+        notes += _reconcile(own, result, config)
+    if base.config and config != base.config:
+        result[files.CONFIG] = render(config)
+    return result, notes
+
+
+def _shadowing(saved: dict[str, bytes]) -> set[str]:
+    """The base's files that a loader would let override what was saved with the adapter."""
+    names = set()
+    if _TOKENIZER_CONFIG in saved:
+        names |= set(folders.TOKENIZER_SETTINGS)
+    if saved.keys() & set(folders.VOCABULARIES):
+        names.add(_TOKENIZER)
+    inline = _document(dict(saved), _TOKENIZER_CONFIG).get("chat_template")
+    if inline or saved.keys() & set(folders.TEMPLATES):
+        names |= set(folders.TEMPLATES)
+    return names
+
+
+def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
+    """Keep the model and its new tokenizer working together."""
+    notes = []
+    old, new = (_document(found, _TOKENIZER_CONFIG) for found in (own, result))
+    template = old.get("chat_template")
+    if isinstance(template, str) and not (
+        new.get("chat_template") or result.keys() & folders.TEMPLATES
+    ):
+        result[folders.TEMPLATES[0]] = template.encode()
+    ids = _added_tokens(result)
+    rows = (config.get("text_config") or config).get("vocab_size")
+    highest = max(ids.values(), default=0)
+    if (
+        isinstance(rows, int)
+        and highest >= rows
+        and highest > max(_added_tokens(own).values(), default=0)
+    ):
+        raise InputError(
+            f"The adapter's tokenizer has token {highest:,}, and the model has {rows:,} embeddings.",
+            hint="The new rows were not saved. Save the adapter with save_embedding_layers=True.",
+        )
+    end = _content(new.get("eos_token"))
+    if end != _content(old.get("eos_token")) and end in ids:
+        generation = _document(result, _GENERATION)
+        stops = generation.get("eos_token_id", config.get("eos_token_id"))
+        stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
+        if ids[end] not in stops:
+            result[_GENERATION] = render(generation | {"eos_token_id": [*stops, ids[end]]})
+            notes.append(f"Added the adapter's end token, {end}, to those that stop generation.")
+    return notes
+
+
+def _added_tokens(found: Files) -> dict[str, int]:
+    match _document(found, _TOKENIZER).get("added_tokens"):
+        case list(tokens):
+            valid = [t for t in tokens if isinstance(t, dict) and isinstance(t.get("id"), int)]
+            return {_content(token): token["id"] for token in valid}
+    return {}
+
+
+def _content(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _document(found: Files, name: str) -> Json:
+    return parse_object(_bytes(found[name]), name) if name in found else {}
+
+
+def _bytes(file: Path | bytes) -> bytes:
+    return read_document(file) if isinstance(file, Path) else file

@@ -1,0 +1,62 @@
+"""Predict the base from merged weights, and record or apply the corrections to that guess.
+
+Subtracting the update misses where rounding lost low bits: under 1% of elements for a typical
+update. The prediction is the same on every machine, so the misses are all that undo must store.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from adapterctl.checkpoints.tensors import Bytes, Tensor
+from adapterctl.merging.kernels.native import kernel
+from adapterctl.merging.steps import Step, Term
+from adapterctl.merging.tiles import Tile, has_gains, scratch, walk
+
+_MOST_BYTES_EACH = 6  # One for the gap when every element is corrected, and five for 33 bits.
+
+
+class _Predictor:
+    def __init__(self, merged: str, base: str, terms: Sequence[Term], seed: int | None) -> None:
+        self._base, self._seed = base, seed
+        # A finer output holds the base almost exactly, and there is no step to mirror.
+        mirrored = seed is not None and merged == base
+        self._kernel = kernel("weights.predict", merged, base, mirrored, has_gains(terms))
+
+    def __call__(self, tile: Tile, merged: Bytes) -> Bytes:
+        predicted = tile.buffer("predicted", self._base)
+        self._kernel(merged, predicted, *tile.arguments(self._seed))
+        return predicted
+
+
+class Finder:
+    """Collects one tensor's corrections as its tiles go by."""
+
+    def __init__(self, step: Step, seed: int | None) -> None:
+        self._predict = _Predictor(step.dtype, step.source.dtype, step.terms, seed)
+        self._find = kernel("corrections.find", step.source.dtype)
+        self._state = np.zeros(1, np.int64)
+        self._found: list[bytes] = []
+
+    def compare(self, tile: Tile, merged: Bytes, base: Bytes) -> None:
+        stream = scratch("corrections", tile.count * _MOST_BYTES_EACH + 16)
+        predicted = self._predict(tile, merged)
+        length = self._find(predicted, base, tile.count, tile.first, self._state, stream)
+        self._found.append(stream[:length].tobytes())
+
+    def result(self) -> bytes:
+        return b"".join(self._found)
+
+
+def restore(
+    merged: Tensor, dtype: str, columns: int, terms: Sequence[Term], seed: int | None, stream: Bytes
+) -> Iterator[Bytes]:
+    """The base tensor's bytes, a tile at a time."""
+    predict = _Predictor(merged.dtype, dtype, terms, seed)
+    apply = kernel("corrections.apply", dtype)
+    state = np.zeros(2, np.int64)
+    with merged.reader() as reader:
+        for tile in walk(terms, range(int(np.prod(merged.shape)) // columns), columns):
+            predicted = predict(tile, tile.read(reader, "merged", merged.dtype))
+            apply(predicted, tile.count, tile.first, state, stream, len(stream))
+            yield predicted

@@ -1,0 +1,10 @@
+"""Block sizes that the kernels and their callers must agree on. None of them affects a result."""
+
+LANES = 16
+"""Columns of the product that are computed together."""
+
+ROW_BLOCK = 4
+"""Rows of the product that are computed together."""
+
+MASK_BITS = 64
+"""Elements that are compared together when looking for corrections."""
