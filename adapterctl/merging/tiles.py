@@ -12,7 +12,7 @@ from adapterctl.merging.kernels.geometry import LANES, ROW_BLOCK
 from adapterctl.merging.kernels.native import kernel
 from adapterctl.merging.steps import Term
 
-TILE_ELEMENTS = 1 << 18
+TILE_ELEMENTS = 1 << 19
 
 _buffers = threading.local()
 

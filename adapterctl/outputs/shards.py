@@ -1,65 +1,55 @@
 """Write safetensors files from many threads at once, each filling in its own tensor."""
 
-import errno
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 from blake3 import blake3
 
 from adapterctl.checkpoints import fingerprints, headers
 from adapterctl.checkpoints.checkpoint import Stamp
 from adapterctl.checkpoints.tensors import Bytes, Tensor
-from adapterctl.outputs.staging import Stage, start_writeback
+from adapterctl.outputs.disk import BlockFile
+from adapterctl.outputs.staging import Stage
 from adapterctl.parallel import Workers
-
-_WRITEBACK_BYTES = 8 << 20
 
 
 class ShardWriter:
     def __init__(self, stage: Stage, raw_headers: Mapping[str, bytes], workers: Workers) -> None:
         self._stage, self._workers = stage, workers
-        self._headers = {
-            name: headers.parse(raw, stage.path(name)) for name, raw in raw_headers.items()
-        }
-        self._slots: dict[str, tuple[str, Tensor]] = {}
+        self._headers = {n: headers.parse(raw, stage.path(n)) for n, raw in raw_headers.items()}
+        self._slots: dict[str, tuple[BlockFile, Tensor]] = {}
         self.digests: fingerprints.Digests = {}
         for name, header in self._headers.items():
-            with stage.path(name).open("xb") as file:
-                _reserve(file.fileno(), header.file_size)
-                file.write(header.raw)
-            self._slots |= {key: (name, tensor) for key, tensor in header.tensors.items()}
+            file = stage.disk.create(stage.path(name), header.file_size)
+            with stage.disk.stream(file, 0) as put:
+                put(np.frombuffer(header.raw, np.uint8))
+            self._slots |= {key: (file, tensor) for key, tensor in header.tensors.items()}
         stage.when_synced.append(self._remember)
         workers.expect(sum(tensor.nbytes for _, tensor in self._slots.values()))
 
     @contextmanager
     def tensor(self, name: str) -> Iterator[Callable[[Bytes], None]]:
         """A function that takes the tensor's bytes, in order."""
-        shard, slot = self._slots[name]
-        hasher = blake3()
-        position = flushed = slot.offset
-        with (self._stage.folder / shard).open("r+b") as file:
-            file.seek(position)
+        file, slot = self._slots[name]
+        hasher, written = blake3(), 0
+        with self._stage.disk.stream(file, slot.offset) as put:
 
             def write(chunk: Bytes) -> None:
-                nonlocal position, flushed
+                nonlocal written
                 hasher.update(chunk.data)
-                position += file.write(chunk.data)
-                if position - flushed >= _WRITEBACK_BYTES or position == slot.offset + slot.nbytes:
-                    start_writeback(file.fileno(), flushed, position - flushed)
-                    flushed = position
+                put(chunk)
+                written += len(chunk)
                 self._workers.advance(len(chunk))
 
             yield write
-        assert position == slot.offset + slot.nbytes, f"{name} does not fill its place"
+        assert written == slot.nbytes, f"{name} does not fill its place"
         self.digests[name] = hasher.hexdigest()
 
     def fingerprint(self) -> str:
-        return fingerprints.fingerprint(
-            {n: slot for n, (_, slot) in self._slots.items()}, self.digests
-        )
+        tensors = {name: slot for name, (_, slot) in self._slots.items()}
+        return fingerprints.fingerprint(tensors, self.digests)
 
     def shard_digests(self) -> dict[str, str]:
         return {n: fingerprints.shard_digest(h, self.digests) for n, h in self._headers.items()}
@@ -70,13 +60,3 @@ class ShardWriter:
             path = self._stage.folder / name
             digests = {key: self.digests[key] for key in header.tensors}
             fingerprints.remember(path, Stamp.of(path), digests, time.time_ns())
-
-
-def _reserve(descriptor: int, nbytes: int) -> None:
-    """Claim the space now: a full disk shows at once, and later writes need not allocate."""
-    if sys.platform == "linux":
-        try:
-            os.posix_fallocate(descriptor, 0, nbytes)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise

@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import InputError
 from adapterctl.outputs.destinations import check_apart, check_replaceable, check_space
+from adapterctl.outputs.disk import Disk, sync
 from adapterctl.outputs.receipts import RECEIPT, Receipt
 
 Content = bytes | Path | Iterator[bytes | memoryview]
@@ -43,9 +44,7 @@ class StagedFile:
 
     def close(self) -> None:
         if not self._file.closed:
-            with self._file:
-                self._file.flush()
-                start_writeback(self._file.fileno(), 0, 0)
+            self._file.close()
             self._stage.digests[self._name] = self._hasher.hexdigest()
 
 
@@ -56,6 +55,7 @@ class Stage:
         self.folder = folder
         self.digests: dict[str, str] = {}  # Of every file but the shards.
         self.when_synced: list[Callable[[], None]] = []
+        self.disk = cleanup.enter_context(closing(Disk()))
         self._cleanup = cleanup
 
     def path(self, name: str) -> Path:
@@ -75,12 +75,6 @@ class Stage:
 
     def seal(self, receipt: Receipt) -> None:
         self.path(RECEIPT).write_bytes(receipt.render())
-
-
-def start_writeback(descriptor: int, offset: int, length: int) -> None:
-    """Have the disk start on these bytes now, not at the final sync."""
-    if sys.platform == "linux":
-        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def check_destination(output: Path, inputs: Iterable[Path], needed: int, force: bool) -> None:
@@ -103,6 +97,7 @@ def staged(output: Path, inputs: list[Path], needed: int, force: bool) -> Iterat
                 new.mkdir()
                 with ExitStack() as cleanup:
                     yield (stage := Stage(new, cleanup))
+                    stage.disk.finish()
                 _sync_tree(new)
                 for action in stage.when_synced:
                     action()
@@ -153,7 +148,7 @@ def _publish(new: Path, target: Path, old: Path) -> None:
         if target.exists():
             target.rename(old)
         new.rename(target)
-    _sync(target.parent)
+    sync(target.parent)
 
 
 def _exchange(left: Path, right: Path) -> bool:
@@ -166,14 +161,4 @@ def _exchange(left: Path, right: Path) -> bool:
 
 def _sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        _sync(path)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(path)
