@@ -56,4 +56,4 @@ def digest_of(value: object) -> str:
 
 def digest_of_file(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]

@@ -109,10 +109,6 @@ def _places(binding: Binding) -> dict[str, Place]:
     ways = naming.shift(strangers, known, resolve) if strangers else []
     if len(ways) == 1:
         found |= {target: resolve(moved) for target, moved in ways[0].items()}
-        first = strangers[0]
-        binding.repairs.append(
-            f"Moved {len(strangers)} tensor names by one level, such as {first} to {ways[0][first]}."
-        )
     elif ways:
         options = " or ".join(way[strangers[0]] for way in ways)
         binding.problems.append(f"{strangers[0]} is not in the base, and could mean {options}.")
@@ -121,7 +117,14 @@ def _places(binding: Binding) -> dict[str, Place]:
             f"{target} is not in the base." + (naming.nearest(target, known) if n < _HINTED else "")
             for n, target in enumerate(strangers)
         )
-    return {target: place for target, place in found.items() if place}
+    places = {target: place for target, place in found.items() if place}
+    renamed = [t for t, place in places.items() if place.is_whole and t != place.parameter]
+    if renamed := [target for target in renamed if not target.endswith(".*")]:
+        binding.repairs.append(
+            f"Matched {len(renamed)} tensor names that the model spells differently, "
+            f"such as {renamed[0]} to {places[renamed[0]].parameter}."
+        )
+    return places
 
 
 def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]:
@@ -159,8 +162,7 @@ def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]
 
 
 def _check_values(update: Replacement | Shift | Rows, parameter: Parameter, place: Place) -> None:
-    wanted = parameter.shape[place.expert is not None :]
-    wanted = (wanted[0] // place.parts, *wanted[1:]) if wanted else wanted
+    wanted = replace(place, flipped=False).shape_within(parameter.shape)
     if isinstance(update, Rows):
         if not all(0 <= index < wanted[0] for index in update.indices):
             raise ValueError(

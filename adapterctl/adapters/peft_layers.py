@@ -1,5 +1,6 @@
 """Merge the methods whose arithmetic is PEFT's, with PEFT's own layer. Slow to import."""
 
+import copy
 import dataclasses
 import threading
 from typing import Any
@@ -18,7 +19,7 @@ from adapterctl.checkpoints.tensors import Float32Array, Tensor
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, some
 
-_CONVOLUTIONS = {3: torch.nn.Conv1d, 4: torch.nn.Conv2d, 5: torch.nn.Conv3d}
+_CONVOLUTIONS: dict[int, Any] = {3: torch.nn.Conv1d, 4: torch.nn.Conv2d, 5: torch.nn.Conv3d}
 _AGREEMENT = 1e-3
 _PROBE_ROWS = 16
 
@@ -47,7 +48,7 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 
 def load_all(model: Any, state: dict[str, torch.Tensor]) -> None:
     """Load an adapter's tensors. Left alone, PEFT would warn of strays and run the bare base."""
-    loaded = peft.set_peft_model_state_dict(model, state)
+    loaded: Any = peft.set_peft_model_state_dict(model, state)
     if loaded.unexpected_keys:
         raise ValueError(f"it has no place for {some(loaded.unexpected_keys)}")
     saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -93,24 +94,19 @@ class PeftLayers:
     def merged(self, bound: Bound, values: Float32Array) -> Float32Array:
         """The weight or bias ``values`` with the adapter merged in, in float32."""
         leaf = bound.place.parameter.rpartition(".")[2]
-        layer = self._model.base_model.model.get_submodule(bound.entry.module)
-        inner = layer.get_base_layer()
         with self._lock, torch.no_grad(), quietly():
-            hollow = {name: p.data for name, p in inner.named_parameters()}
+            # A copy, because some layers hold on to the weight that they were merged into.
+            layer = copy.deepcopy(self._model.base_model.model.get_submodule(bound.entry.module))
+            inner = layer.get_base_layer()
             for name, parameter in inner.named_parameters():
                 parameter.data = (
                     torch.tensor(values) if name == leaf else torch.zeros(parameter.shape)
                 )
             try:
                 self._merge_and_check(layer, inner)
-                result: Float32Array = getattr(inner, leaf).data.float().numpy()
             except Exception as error:
                 raise InputError(f"PEFT can't merge {bound.entry.module}: {error}") from error
-            finally:
-                layer.merged_adapters.clear()
-                for name, parameter in inner.named_parameters():
-                    parameter.data = hollow[name]
-        return result
+            return np.asarray(getattr(inner, leaf).data, np.float32)
 
     @staticmethod
     def _merge_and_check(layer: Any, inner: Any) -> None:

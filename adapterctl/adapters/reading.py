@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from adapterctl.adapters import checks, entries, folders, keys, methods, mlx, settings
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.updates import Entry
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Location, Shard, Stamp
 from adapterctl.checkpoints.fingerprints import fingerprint
@@ -67,7 +68,7 @@ def assemble(
     tensors = dict(sorted(tensors.items()))
     unreadable = checks.of_sizes(method, tensors) + repaired.problems
     obstacles = settings.obstacles(config)
-    found: list[entries.Entry] = []
+    found: list[Entry] = []
     parseable = not methods.obstacle(method) and not any(map(config.get, settings.UNMERGEABLE))
     if parseable and not unreadable and all(tensor.is_numeric for tensor in tensors.values()):
         found, faults = entries.parse(config, tensors)

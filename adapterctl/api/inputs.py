@@ -57,13 +57,15 @@ def open_inputs(
     ]
     adapters = [adapter for adapter in found[:-1] if adapter]
     checkpoint = attempt(open_checkpoint, base)
+    named = list(dict.fromkeys(adapter.base for adapter in adapters if adapter.base))
     faults = [f"{a.label}: {fault}" for a in adapters for fault in (*a.obstacles, *a.problems)]
     if len(failures) == 1 and not faults:
         raise failures[0]
-    # A broken adapter is worth no download, but a base that was named may have more to add.
-    if failures or (faults and checkpoint is None):
+    # A broken adapter is worth no download, but a base that is at hand may have more to add.
+    at_hand = checkpoint or (len(named) == 1 and Path(named[0]).is_dir())
+    if failures or (faults and not at_hand):
         lines = [line for failure in failures for line in failure.lines]
-        raise InputError(f"Can't use {some(map(os.fspath, references))}.", lines + faults)
+        raise InputError(f"Can't use {some(map(str, references))}.", lines + faults)
     if weights is None and len({adapter.fingerprint for adapter in adapters}) < len(adapters):
         raise UsageError(
             "The same adapter is given twice.", hint="To strengthen it, use --weights."
@@ -72,7 +74,7 @@ def open_inputs(
     ingredients = [
         Ingredient(a, float(w), found[-1]) for a, w in zip(adapters, shares, strict=True)
     ]
-    return ingredients, checkpoint or _recorded_base(adapters)
+    return ingredients, checkpoint or _recorded_base(adapters, named)
 
 
 def _check_counts(
@@ -92,8 +94,7 @@ def _check_counts(
         raise UsageError("Each weight must be a finite number other than 0.")
 
 
-def _recorded_base(adapters: list[Adapter]) -> Checkpoint:
-    named = list(dict.fromkeys(adapter.base for adapter in adapters if adapter.base))
+def _recorded_base(adapters: list[Adapter], named: list[str]) -> Checkpoint:
     if len(named) != 1:
         reason = f"records different bases: {some(named)}" if named else "records no base"
         raise InputError(

@@ -125,7 +125,7 @@ def _refuse_repeats(base: Checkpoint, ingredients: list[Ingredient]) -> list[Ada
     for adapter in (ingredient.adapter for ingredient in ingredients):
         if any(record.fingerprint == adapter.fingerprint for record in held):
             raise RefusedError(
-                f"{base.label} already has {adapter.label} merged in, says {base.folder / RECEIPT}.",
+                f"{base.label} already holds {adapter.label}, says {base.folder / RECEIPT}.",
                 hint=f"A second merge would double it. `adapterctl unmerge {base.label} -o base` "
                 "gives back the model without it.",
             )

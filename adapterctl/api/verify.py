@@ -76,24 +76,16 @@ def verify(
             _check_digests(path, receipt, workers) if receipt else Verification(str(path), True, 0)
         )
         if result.passed and not quick and (references or (receipt and receipt.adapters)):
+            if receipt and not (references and base):
+                checkpoint = _base_of(path, receipt, base, workers, cleanup)
+                base = checkpoint.folder
             if references:
-                known = (
-                    _base_of(path, receipt, base, workers, cleanup)
-                    if receipt and not base
-                    else None
-                )
                 ingredients, checkpoint = inputs.open_inputs(
-                    references,
-                    weights,
-                    initial_adapter,
-                    base or (known and known.folder),
-                    ignore_fields,
-                    workers,
+                    references, weights, initial_adapter, base, ignore_fields, workers
                 )
             else:
                 assert receipt is not None
                 ingredients = _ingredients_of(path, receipt, workers)
-                checkpoint = _base_of(path, receipt, base, workers, cleanup)
             unbiased = bool(receipt and receipt.settings.get("rounding") == "unbiased")
             result = _run(result, checkpoint, ingredients, unbiased, trust_remote_code)
     if not result.passed:

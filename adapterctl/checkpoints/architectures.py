@@ -81,7 +81,7 @@ def describe(base: Checkpoint, role: Role, names: list[str], trust_remote_code: 
             found = model_class(base, role, trust_remote_code)
             if found is None:
                 return from_headers(base, None, needs_code="auto_map" in base.config)
-            model, varied = _build(*found), _build(found[0], _varied(found[1]))
+            model, varied = _build(*found), _varied(*found)
     except Exception as error:  # A wrong config fails anywhere in a model's constructor.
         raise InputError(
             f"transformers can't build a model from the config of {base.label}.", [str(error)]
@@ -118,16 +118,17 @@ def _build(kind: Any, config: Any) -> Any:
         return kind(copy.deepcopy(config))
 
 
-def _varied(config: Any) -> Any:
-    """The config with one more label, two more tokens and no tying, to see what each affects."""
+def _varied(kind: Any, config: Any) -> Any:
+    """The model with one more label, two more tokens and no tying, to see what each affects."""
     values = config.to_dict()
     for section in (values, values.get("text_config") or {}):
         if isinstance(section.get("vocab_size"), int):
             section["vocab_size"] += 2
         section["tie_word_embeddings"] = False
     varied = type(config).from_dict(values)
-    varied.num_labels = config.num_labels + 1
-    return varied
+    if not kind.__name__.endswith("QuestionAnswering"):  # Those have a start and an end, always.
+        varied.num_labels = config.num_labels + 1
+    return _build(kind, varied)
 
 
 def _sizing(tensor: torch.Tensor, varied: torch.Tensor) -> tuple[Any, int]:

@@ -46,7 +46,7 @@ def read(path: Path) -> Header:
             raise InputError(f"{path} is not a safetensors file ({size(actual)}, with no header).")
         if length > MAX_DOCUMENT_BYTES:
             raise InputError(
-                f"{path} claims a header of {size(length)}; the limit is {size(MAX_DOCUMENT_BYTES)}."
+                f"{path} claims a {size(length)} header; the limit is {size(MAX_DOCUMENT_BYTES)}."
             )
         if _LENGTH_BYTES + length > actual:
             raise InputError(f"{path} is truncated inside its header. Copy or download it again.")

@@ -6,15 +6,15 @@ knows the mapping but takes seconds to import, so its answers are cached.
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-import adapterctl
 from adapterctl import cache
 from adapterctl.checkpoints.checkpoint import Checkpoint, Stamp
 from adapterctl.checkpoints.tensors import Shape
+from adapterctl.version import __version__
 
 Kind = Literal[
     "linear",  # (out, in)
@@ -95,6 +95,11 @@ class Place:
     def is_whole(self) -> bool:
         return self == Place(self.parameter)
 
+    def shape_within(self, whole: Shape) -> Shape:
+        shape = whole[self.expert is not None :]
+        shape = (shape[0] // self.parts, *shape[1:]) if shape else shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.flipped else shape
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -148,7 +153,7 @@ def _is_plain(base: Checkpoint, role: Role, names: Collection[str]) -> bool:
 
 def _ask(base: Checkpoint, role: Role, names: list[str], trust_remote_code: bool) -> Layout:
     shapes = [[name, tensor.shape] for name, tensor in sorted(base.tensors.items())]
-    key = [adapterctl.__version__, _installed(), base.config, shapes, asdict(role), names]
+    key = [__version__, _installed(), base.config, shapes, asdict(role), names]
     # A checkpoint's own code is not part of the key, so its answers are not cached.
     cacheable = not (trust_remote_code and "auto_map" in base.config)
     if cacheable and (known := cache.get("layouts", key)):
@@ -175,4 +180,4 @@ def _restore(known: dict[str, Any]) -> Layout:
         for name, found in known["parameters"].items()
     }
     places = {name: Place(**found) for name, found in known["places"].items()}
-    return Layout(**known | {"parameters": parameters, "places": places})
+    return replace(Layout(**known), parameters=parameters, places=places)

@@ -125,6 +125,7 @@ class Tensor:
         )
 
     def values(self) -> Float32Array:
+        values: Float32Array
         if self.dtype == "BF16":
             values = np.left_shift(self.bytes().view("<u2"), 16, dtype=np.uint32).view(np.float32)
         else:

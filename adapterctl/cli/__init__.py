@@ -1,4 +1,4 @@
-"""The ``adapterctl`` command. Each verb's module parses its arguments, calls the API and renders."""
+"""The ``adapterctl`` command. Each verb's module parses, calls the API and renders."""
 
 import click
 

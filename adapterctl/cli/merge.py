@@ -28,7 +28,8 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
     else:
         undo = "none"
         if result.undo_bytes is not None:
-            undo = f"{size(result.undo_bytes)}, of which {size(result.corrections_bytes or 0)} corrections"
+            corrections = size(result.corrections_bytes or 0)
+            undo = f"{size(result.undo_bytes)}, of which {corrections} corrections"
         rows += [
             ("kept", figure(result.kept)),
             ("error", figure(result.error, ".3g")),

@@ -75,7 +75,8 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     # The largest first, so that no thread is left with a long one at the end.
     outcomes = workers.map(make, sorted(plan.steps.values(), key=lambda step: -step.nbytes))
     _write_files(job, stage)  # While the workers start on the tensors.
-    retention, problems = {}, []
+    retention: dict[str, Retention] = {}
+    problems: list[str] = []
     for outcome in outcomes:
         step = outcome.step
         if step.base_name is not None and step.base_name not in base_digests:
@@ -92,7 +93,7 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     base_fingerprint = _identify_base(plan, base_digests, started, workers)
     if shards.fingerprint() == base_fingerprint:
         raise RefusedError(
-            f"The merge changed no weight: {FLOAT_NAMES[plan.dtype]} rounded the whole update away.",
+            f"The merge changed no weight: {FLOAT_NAMES[plan.dtype]} rounded the update away.",
             hint="Pass --rounding unbiased, or a wider --dtype.",
         )
     receipt = _receipt(job, base_fingerprint, sum(retention.values(), Retention()), shards, stage)

@@ -49,6 +49,8 @@ def step_for(
         binding, at, update = change.by.binding, change.bound.place, change.bound.update
         if isinstance(update, LowRank | Gain | Shift):
             parameter = binding.parameter(at.parameter)
+            if source.shape != (wanted := stored.shape_within(parameter.shape)):
+                raise ValueError(f"is {list(source.shape)}, and the config implies {list(wanted)}")
             if term := term_for(binding.adapter, update, at, parameter, stored):
                 terms.append(replace(term, weight=change.by.weight))
         elif change.by.layers and not isinstance(update, Replacement | Rows):
@@ -89,9 +91,9 @@ def _source(original: Tensor | None, stored: Place, changes: list[Change]) -> Te
             continue
         if (at.parts, at.expert is None) != (stored.parts, stored.expert is None) or stored.flipped:
             raise ValueError("was saved whole by the adapter, fused differently than in the base")
-        if (at.expert, at.part) == (stored.expert, stored.part):
-            if not saved.setdefault(change.by, update.tensor).equals(update.tensor):
-                raise ValueError("was saved with two different values under its tied names")
+        here = (at.expert, at.part) == (stored.expert, stored.part)
+        if here and not saved.setdefault(change.by, update.tensor).equals(update.tensor):
+            raise ValueError("was saved with two different values under its tied names")
     saved = {by: t for by, t in saved.items() if original is None or not t.equals(original)}
     if not saved:
         if original is None:

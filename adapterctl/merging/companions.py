@@ -110,7 +110,7 @@ def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
         and highest > max(_added_tokens(own).values(), default=0)
     ):
         raise InputError(
-            f"The adapter's tokenizer has token {highest:,}, and the model has {rows:,} embeddings.",
+            f"The adapter's tokenizer has token {highest:,}; the model has {rows:,} embeddings.",
             hint="The new rows were not saved. Save the adapter with save_embedding_layers=True.",
         )
     end = _content(new.get("eos_token"))

@@ -146,6 +146,7 @@ class _Taker:
         present |= {name for name in tied if layout.ties.get(name) in present}
         if missing := [name for name in layout.parameters if name not in present]:
             self.result.problems.append(
-                f"{layout.architecture} needs {some(missing)}, which neither the base nor the adapter "
-                "has. The head was never saved, so its training is lost: list it in modules_to_save."
+                f"{layout.architecture} needs {some(missing)}, which it does not find in the base. "
+                "Training started them at random and they were never saved, so its result is "
+                "lost. Train again with their modules in modules_to_save."
             )

@@ -22,7 +22,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Term:
-    """Adds ``weight * (gain * (W + scale * up @ down) - W)``, starting at ``row`` and ``column``."""
+    """Adds ``weight * (gain * (W + scale * up @ down) - W)``, from ``row`` and ``column`` on."""
 
     up: Float32Array  # (rows, rank)
     down: Float32Array  # (rank, columns)

@@ -40,8 +40,7 @@ def share(group: list[str], changes: dict[str, list[Change]], embedding: str | N
 def _spreads(change: Change, from_embedding: bool) -> bool:
     update = change.bound.update
     if isinstance(update, Replacement):
-        kept_tied = from_embedding and change.by.binding.adapter.config.get("ensure_weight_tying")
-        return not update.own_copy or bool(kept_tied)
+        return not update.own_copy
     return isinstance(update, Rows) and from_embedding
 
 

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import adapterctl
 from adapterctl.checkpoints import files, fingerprints
 from adapterctl.checkpoints.checkpoint import Shard
+from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import digest_of_file, read_object, render
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.parallel import Workers
+from adapterctl.version import __version__
 
 RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
@@ -39,7 +40,7 @@ class AdapterRecord:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Receipt:
     format: int = FORMAT
-    tool: str = f"adapterctl {adapterctl.__version__}"
+    tool: str = f"adapterctl {__version__}"
     command: Literal["merge", "unmerge"]
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
@@ -112,7 +113,7 @@ def audit(folder: Path, receipt: Receipt, workers: Workers, *, cached: bool) -> 
     missing = [name for name in recorded if not (folder / name).is_file()]
     found = {n: digest_of_file(folder / n) for n in receipt.files if n not in missing}
     digests: fingerprints.Digests = {}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in receipt.shards.keys() - missing:
         try:
             shard = Shard.open(folder / name)

@@ -89,7 +89,8 @@ def _attach_one(model: Any, attachment: Attachment) -> None:
         wrapped = peft.get_peft_model(model, config).eval()
         if attachment.initial:
             load_all(wrapped, _state(attachment.initial, handed))
-            for layer in (m for m in model.modules() if isinstance(m, BaseTunerLayer)):
+            layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+            for layer in layers:
                 layer.get_base_layer().weight.data -= layer.get_delta_weight("default")
         load_all(wrapped, _state(adapter, handed))
     except Exception as error:  # Each method fails in its own way.
@@ -134,7 +135,7 @@ def _module(bound: Bound) -> str:
 
 
 def _settings(adapter: Adapter, handed: list[Bound], initial: Adapter | None) -> Json:
-    """Selection settings that name exactly the modules that have tensors, as the model names them."""
+    """Settings that select exactly the modules that have tensors, by the model's names."""
     config = adapter.config
 
     def having(*kinds: type) -> list[Bound]:
@@ -157,6 +158,8 @@ def _settings(adapter: Adapter, handed: list[Bound], initial: Adapter | None) ->
         "task_type": None,
         "inference_mode": True,
         "lora_dropout": 0.0,
+        "ensure_weight_tying": False,  # PEFT saved such an update under each of the tied names.
+        "bias": "none",  # Saved biases went straight into the base.
         "target_modules": sorted(layers.values()),
         "target_parameters": sorted({bound.place.parameter for bound in fused}) or None,
         "modules_to_save": [m for m in saved if not any(m.startswith(f"{o}.") for o in saved)]
