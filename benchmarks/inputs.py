@@ -1,0 +1,111 @@
+"""The benchmark's bases and adapters. Each is made once, and kept in the work folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+UPDATE_SIZE = 0.004  # Of the weights' size, as a typical fine-tune's is.
+ALPHA_PER_RANK = 2
+
+SHAPED = {
+    "llama-8b-shape": transformers.LlamaConfig(
+        vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8
+    ),
+    "moe-1.4b-shape": transformers.Qwen3MoeConfig(
+        vocab_size=32_000, num_hidden_layers=4, num_experts=64, head_dim=128
+    ),
+}
+
+
+def once(folder, make):
+    if not folder.exists():
+        partial = folder.with_name(folder.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        make(partial)
+        partial.rename(folder)
+    return folder
+
+
+def base(work, name):
+    """A Hub id, the same with ``:float16`` after it, or one of `SHAPED`."""
+    if name in SHAPED:
+        return once(work / name, lambda folder: write_shaped(SHAPED[name], folder))
+    repository, _, variant = name.partition(":")
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    source = Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns="*/*"))
+    if not variant:
+        return source
+
+    def convert(folder):
+        tensors = load_file(source / "model.safetensors")
+        save_file({k: t.half() for k, t in tensors.items()}, folder / "model.safetensors")
+        config = json.loads((source / "config.json").read_text()) | {"torch_dtype": variant}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return once(work / name.replace("/", "-").replace(":", "-"), convert)
+
+
+def write_shaped(config, folder):
+    """Gaussian bfloat16 weights under the names that such a checkpoint has, a shard a layer."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
+    config.save_pretrained(folder)
+    shards = {}
+    stored = transformers.core_model_loading.revert_weight_conversion(model, model.state_dict())
+    for name, tensor in stored.items():
+        group = name.split(".")[2] if ".layers." in name else name
+        shards.setdefault(group, {})[name] = tensor.shape
+    index = {}
+    for number, shapes in enumerate(shards.values(), 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {n: torch.empty(s).normal_(std=0.02).bfloat16() for n, s in shapes.items()}
+        save_file(tensors, folder / file, {"format": "pt"})
+        index |= dict.fromkeys(shapes, file)
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": index})
+    )
+
+
+def adapter(work, folder, rank, dora=False):
+    """Random factors on every linear layer of the blocks."""
+
+    def make(target):
+        torch.manual_seed(0)
+        tensors, targets = {}, set()
+        for module, weight in linear_layers(folder):
+            outputs, inputs = weight.shape
+            spread = UPDATE_SIZE * weight[:64].float().std() / (ALPHA_PER_RANK * rank**0.5)
+            key = f"base_model.model.{module}"
+            tensors[f"{key}.lora_A.weight"] = torch.randn(rank, inputs) / 50
+            tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, rank) * spread * 50
+            if dora:
+                drift = 1 + UPDATE_SIZE * torch.randn(outputs)
+                tensors[f"{key}.lora_magnitude_vector"] = weight.float().norm(dim=1) * drift
+            targets.add(module.rpartition(".")[2])
+        save_file(tensors, target / "adapter_model.safetensors")
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "use_dora": dora, "r": rank}
+        config |= {"lora_alpha": ALPHA_PER_RANK * rank, "target_modules": sorted(targets)}
+        (target / "adapter_config.json").write_text(json.dumps(config))
+
+    return once(work / f"{folder.name}-r{rank}{'-dora' * dora}", make)
+
+
+def linear_layers(folder):
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                module = name.removesuffix(".weight")
+                if name.startswith("h.") and name.endswith(
+                    ("c_attn.weight", "c_fc.weight", "c_proj.weight")
+                ):
+                    yield f"transformer.{module}", file.get_tensor(name).T  # GPT-2
+                elif name.endswith("_proj.weight"):
+                    yield module, file.get_tensor(name)
