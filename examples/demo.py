@@ -9,7 +9,7 @@ import transformers
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER, OUTPUT = "examples/alert-parser", "demo-output"
-ALERT = "The checkout service in Lisbon has been timing out for 12 minutes."
+ALERT = "The payments service in Lisbon has been timing out for 12 minutes."
 
 
 def adapterctl(*arguments):
