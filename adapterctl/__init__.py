@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from adapterctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from adapterctl.api.compare import Comparison, compare_bases
     from adapterctl.api.inspect import Inspection, inspect
     from adapterctl.api.merge import MergeResult, merge
     from adapterctl.api.unmerge import UnmergeResult, unmerge
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdapterctlError",
+    "Comparison",
     "InputError",
     "Inspection",
     "MergeResult",
@@ -22,6 +24,7 @@ __all__ = [
     "UsageError",
     "Verification",
     "VerificationError",
+    "compare_bases",
     "inspect",
     "merge",
     "unmerge",
@@ -29,6 +32,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "api.compare": ("Comparison", "compare_bases"),
     "api.inspect": ("Inspection", "inspect"),
     "api.merge": ("MergeResult", "merge"),
     "api.unmerge": ("UnmergeResult", "unmerge"),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.updates import Entry
 from adapterctl.checkpoints.layout import Role
 from adapterctl.checkpoints.tensors import Tensor
@@ -20,6 +21,7 @@ class Adapter:
     entries: list[Entry]
     files: dict[str, bytes] = field(default_factory=dict)  # Tokenizer, template and processor.
     labels: dict[str, str] | None = None  # A classifier's id2label.
+    training: Training | None = None  # What is known of its base's quantisation.
     paths: list[Path] = field(default_factory=list)  # Everything that it was read from.
     repairs: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Why it is broken.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapterctl import hub
+from adapterctl.adapters.provenance import is_evidence
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import InputError, some
@@ -88,6 +89,12 @@ def _download(label: str) -> Path:
         if CONFIG not in names:
             raise InputError(f"{label} is not an adapter: it has no {CONFIG}.")
         weights = [name for name in WEIGHTS if name in names][:1]
-        return [CONFIG, files.CONFIG, *weights, *filter(is_companion, names)]
+        return [
+            CONFIG,
+            files.CONFIG,
+            *weights,
+            *filter(is_companion, names),
+            *filter(is_evidence, names),
+        ]
 
     return hub.download(repository, choose)[0]

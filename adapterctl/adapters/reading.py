@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from blake3 import blake3
 
-from adapterctl.adapters import checks, entries, folders, keys, methods, mlx, settings
+from adapterctl.adapters import checks, entries, folders, keys, methods, mlx, provenance, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Entry
 from adapterctl.checkpoints import files
@@ -44,7 +44,10 @@ def read_adapter(reference: Location, workers: Workers, ignored: Collection[str]
     if Stamp.of(shard.path) != shard.stamp:
         raise InputError(f"{shard.path} changed while it was being read. Is it still training?")
     paths = [found.config.parent, found.config, found.weights]
-    return replace(adapter, paths=paths, labels=labels if isinstance(labels, dict) else None)
+    training = provenance.find(found.config.parent, config.get("base_model_name_or_path"))
+    return replace(
+        adapter, paths=paths, training=training, labels=labels if isinstance(labels, dict) else None
+    )
 
 
 def assemble(

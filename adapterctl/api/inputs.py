@@ -12,7 +12,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import read_adapter
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.errors import InputError, UsageError, count, some
-from adapterctl.merging.plan import Ingredient
+from adapterctl.merging.contributions import Ingredient
 from adapterctl.parallel import Workers
 
 Value = TypeVar("Value")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -11,11 +12,15 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.updates import Entry, Gain, LowRank, OnParameter, Replacement, Rows, Shift
 from adapterctl.api import inputs
+from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import InputError
-from adapterctl.merging.plan import Ingredient, plan_merge
+from adapterctl.merging.bases import as_trained
+from adapterctl.merging.contributions import Ingredient
+from adapterctl.merging.plan import plan_merge
+from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.sizes import relative_size
 from adapterctl.parallel import Workers
 
@@ -36,6 +41,7 @@ class Inspection:
     digest: str
     kind: str
     base: str | None  # As the adapter records it.
+    trained_on: str | None  # "none" for a base that was not quantised; None when unknown.
     task: str | None
     ranks: list[int]
     alphas: list[float]
@@ -54,6 +60,7 @@ def inspect(
     adapter: Location,
     *,
     base: Location | None = None,
+    trained_on: Kind | Literal["none"] | None = None,
     ignore_fields: Collection[str] = (),
     trust_remote_code: bool = False,
     threads: int | None = None,
@@ -68,9 +75,9 @@ def inspect(
             checkpoint = open_checkpoint(base)
             fingerprint = fingerprint_of(checkpoint, workers)
             try:
-                plan = plan_merge(
-                    checkpoint, [Ingredient(found)], workers, trust_remote_code=trust_remote_code
-                )
+                flags = Quantisation(trained_on=trained_on)
+                trained = as_trained(checkpoint, [found], flags, trust_remote_code)
+                plan = plan_merge(trained, [Ingredient(found)], workers)
             except InputError as error:
                 problems = list(error.problems) or error.lines
             else:
@@ -85,6 +92,7 @@ def inspect(
         digest=found.digest,
         kind=_kind(found),
         base=found.base,
+        trained_on=trained_on or (found.training and str(found.training.scheme or "none")),
         task=found.role.task,
         ranks=sorted({m.rank for m in modules if m.rank is not None} or _numbers(found, "r")),
         alphas=sorted(

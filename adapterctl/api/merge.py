@@ -1,19 +1,23 @@
 """The ``merge`` verb."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from adapterctl.api import inputs
+from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.sharding import parse_size
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import RefusedError, UsageError
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
-from adapterctl.merging.plan import Ingredient, MergePlan, is_narrowing, plan_merge
+from adapterctl.merging.bases import as_trained
+from adapterctl.merging.contributions import Ingredient
+from adapterctl.merging.plan import MergePlan, plan_merge
+from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.rounding import Retention, Rounding
 from adapterctl.merging.steps import Step
 from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
@@ -40,6 +44,8 @@ class MergeResult:
     output: str
     dry_run: bool
     dtype: str
+    trained_on: str | None  # The quantisation of the weights that were merged into.
+    quantized: str | None  # The output's.
     rounding: Rounding
     kept_by_nearest: float | None  # The sample's estimate, when `auto` chose the rounding.
     tensors: dict[str, int]  # How many were updated, replaced, added, converted and copied.
@@ -65,6 +71,12 @@ def merge(
     dtype: str | None = None,
     rounding: Literal["auto", "nearest", "unbiased"] = "auto",
     max_shard_size: int | str | None = None,
+    dequantize: bool | None = None,
+    requantize: bool = False,
+    trained_on: Kind | Literal["none"] | None = None,
+    quant_type: Kind | None = None,
+    block_size: int | None = None,
+    double_quant: bool | None = None,
     undo: bool = True,
     force: bool = False,
     dry_run: bool = False,
@@ -81,6 +93,9 @@ def merge(
     """
     if rounding not in ("auto", "nearest", "unbiased"):
         raise UsageError(f"The rounding must be auto, nearest or unbiased, not {rounding!r}.")
+    if requantize and dtype is not None:
+        raise UsageError("--dtype is for a float output, and --requantize writes a quantised one.")
+    flags = Quantisation(dequantize, requantize, trained_on, quant_type, block_size, double_quant)
     wanted = None if dtype is None else _parse_dtype(dtype)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
     folder = Path(output).expanduser()
@@ -89,16 +104,10 @@ def merge(
             inputs.as_list(adapters), weights, initial_adapter, base, ignore_fields, workers
         )
         inherited = _refuse_repeats(checkpoint, ingredients)
-        plan = plan_merge(
-            checkpoint,
-            ingredients,
-            workers,
-            dtype=wanted,
-            max_shard_size=limit,
-            trust_remote_code=trust_remote_code,
-        )
+        trained = as_trained(checkpoint, [i.adapter for i in ingredients], flags, trust_remote_code)
+        plan = plan_merge(trained, ingredients, workers, dtype=wanted, max_shard_size=limit)
         plan, chosen, estimate = choice.settle(plan, rounding, workers)
-        job = exporter.Job(plan, chosen, undo, undo and not is_narrowing(plan), inherited)
+        job = exporter.Job(plan, chosen, undo, undo and not plan.undo_obstacle, inherited)
         result = _planned(job, folder, estimate, dry_run)
         sources = [*checkpoint.paths, *(path for adapter in job.adapters for path in adapter.paths)]
         if dry_run:
@@ -142,18 +151,18 @@ def _action(step: Step, plan: MergePlan) -> str:
 
 
 def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: bool) -> MergeResult:
-    plan = job.plan
+    plan, route = job.plan, job.plan.trained.route
     actions = {name: _action(step, plan) for name, step in plan.steps.items()}
+    actions |= {n: "updated" if p.step.is_updated else "converted" for n, p in plan.packed.items()}
     notes = plan.repairs + plan.notes
     if job.keeps_adapters and not job.keeps_undo:
-        notes.append(
-            f"No undo can exist: {FLOAT_NAMES[plan.dtype]} is narrower than the base's "
-            f"{FLOAT_NAMES[plan.base.dtype]}. Keep the base."
-        )
+        notes.append(f"No undo can exist: {plan.undo_obstacle}. Keep the base.")
     return MergeResult(
         output=str(folder),
         dry_run=dry_run,
         dtype=FLOAT_NAMES[plan.dtype],
+        trained_on=str(route.trained_on) if route.trained_on else None,
+        quantized=str(route.output) if route.output else None,
         rounding=job.rounding,
         kept_by_nearest=estimate,
         tensors=dict(Counter(actions.values()).most_common()),
@@ -173,10 +182,7 @@ def _finished(
         for name, found in written.retention.items()
         if found.kept is not None and found.error is not None
     ]
-    notes = list(planned.notes)
-    if (total.error or 0) > 1 and job.plan.dtype != "F32":
-        wider = "float16 or float32" if job.plan.dtype == "BF16" else "float32"
-        notes.append(f"The rounding error is larger than the update. Consider --dtype {wider}.")
+    notes = [*planned.notes, *_advice(job, total)]
     return replace(
         planned,
         notes=notes,
@@ -188,3 +194,15 @@ def _finished(
         undo_bytes=written.receipt.records_size(folder) if job.keeps_undo else None,
         corrections_bytes=written.corrections_bytes if job.keeps_undo else None,
     )
+
+
+def _advice(job: exporter.Job, total: Retention) -> Iterator[str]:
+    if total.kept is not None and total.kept < choice.ENOUGH_KEPT and job.rounding == "nearest":
+        yield f"Only {total.kept:.0%} of the update survived. --rounding unbiased keeps it."
+    if (total.error or 0) <= 1:
+        return
+    if job.plan.packed:
+        yield "The rounding noise is larger than the update. A float output has far less."
+    elif job.plan.dtype != "F32":
+        wider = "float16 or float32" if job.plan.dtype == "BF16" else "float32"
+        yield f"The rounding error is larger than the update. Consider --dtype {wider}."

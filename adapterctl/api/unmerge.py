@@ -16,6 +16,7 @@ from adapterctl.parallel import Progress, Workers
 class UnmergeResult:
     output: str
     fingerprint: str  # Equal to the base's, or nothing would have been written.
+    dequantized: bool  # It is the base's decoded weights, which are what was merged into.
     removed: list[str]  # The adapters' digests.
     undo_bytes: int
 
@@ -45,7 +46,8 @@ def unmerge(
             original.write(restorer, checkpoint, receipt, stage, workers)
         return UnmergeResult(
             output=str(folder),
-            fingerprint=receipt.base.fingerprint,
+            fingerprint=receipt.restores or "",
+            dequantized=receipt.restores != receipt.base.fingerprint,
             removed=[adapter.digest for adapter in receipt.adapters],
             undo_bytes=receipt.records_size(checkpoint.folder),
         )

@@ -14,6 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Kind, Layout, Parameter, Place, Role, from_headers
@@ -86,9 +88,11 @@ def describe(base: Checkpoint, role: Role, names: list[str], trust_remote_code: 
         raise InputError(
             f"transformers can't build a model from the config of {base.label}.", [str(error)]
         ) from error
-    state, other = model.state_dict(), varied.state_dict()
+    state, other, quantised = model.state_dict(), varied.state_dict(), _quantised(model)
     parameters = {
-        name: Parameter(tuple(t.shape), _kind(model, name), *_sizing(t, other.get(name, t)))
+        name: Parameter(
+            tuple(t.shape), _kind(model, name), *_sizing(t, other.get(name, t)), name in quantised
+        )
         for name, t in state.items()
     }
     places, bare = _places(model, base, names)
@@ -129,6 +133,17 @@ def _varied(kind: Any, config: Any) -> Any:
     if not kind.__name__.endswith("QuestionAnswering"):  # Those have a start and an end, always.
         varied.num_labels = config.num_labels + 1
     return _build(kind, varied)
+
+
+def _quantised(model: Any) -> set[str]:
+    """The weights that `replace_with_bnb_linear` would take, by default."""
+    skipped = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    return {
+        f"{name}.weight"
+        for name, module in model.named_modules()
+        if isinstance(module, Conv1D) or type(module) is torch.nn.Linear
+        if should_convert_module(name, skipped)
+    }
 
 
 def _sizing(tensor: torch.Tensor, varied: torch.Tensor) -> tuple[Any, int]:

@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from adapterctl import hub
 from adapterctl.checkpoints import files, headers, pickles
@@ -38,6 +40,7 @@ class Shard:
     stamp: Stamp
     tensors: dict[str, Tensor]
     header: headers.Header | None  # None for a pickled file.
+    view: str = ""  # Says how the tensors are worked out, when they are not the file's own.
 
     @classmethod
     def open(cls, path: Path) -> "Shard":
@@ -58,6 +61,12 @@ class Checkpoint:
     others: list[str]  # The files that go with the weights.
     left_out: list[str]
     repository: hub.Repository | None = None
+    edited: dict[str, bytes] = field(default_factory=dict)  # Files that differ from the folder's.
+
+    def file(self, name: str) -> Tensor:
+        if name not in self.edited:
+            return Tensor.of_file(self.folder / name)
+        return Tensor("U8", (len(self.edited[name]),), np.frombuffer(self.edited[name], np.uint8))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -37,12 +37,12 @@ def recall(checkpoint: Checkpoint) -> Digests:
     return known
 
 
-def remember(path: Path, stamp: Stamp, digests: Digests, read_at_ns: int) -> None:
+def remember(path: Path, stamp: Stamp, digests: Digests, read_at_ns: int, view: str = "") -> None:
     """Cache the digests of a file that had ``stamp`` before it was read, at ``read_at_ns``."""
     # A write within one tick of the file system's clock would leave the stamp as it is.
     tick = _TICK_NS if stamp.changed_ns % _SECOND_NS else 2 * _SECOND_NS
     if read_at_ns - stamp.changed_ns > tick and Stamp.of(path) == stamp:
-        cache.put("digests", astuple(stamp), digests)
+        cache.put("digests", [astuple(stamp), view], digests)
 
 
 def shard_digests(shard: Shard, workers: Workers, *, cached: bool = True) -> Digests:
@@ -52,7 +52,7 @@ def shard_digests(shard: Shard, workers: Workers, *, cached: bool = True) -> Dig
     workers.expect(sum(tensor.nbytes for tensor in shard.tensors.values()))
     found = workers.map(lambda tensor: tensor.digest(workers.advance), shard.tensors.values())
     digests = dict(zip(shard.tensors, found, strict=True))
-    remember(shard.path, shard.stamp, digests, started)
+    remember(shard.path, shard.stamp, digests, started, shard.view)
     return digests
 
 
@@ -64,5 +64,5 @@ def fingerprint_of(checkpoint: Checkpoint, workers: Workers) -> str:
 
 
 def _recall(shard: Shard) -> Digests | None:
-    known: Digests | None = cache.get("digests", astuple(shard.stamp))
+    known: Digests | None = cache.get("digests", [astuple(shard.stamp), shard.view])
     return known if known is not None and known.keys() == shard.tensors.keys() else None

@@ -64,6 +64,7 @@ class Parameter:
     kind: Kind
     sized_by: Literal["vocabulary", "labels"] | None = None
     axis: int = 0  # The dimension that counts them.
+    quantised: bool = False  # Whether load_in_4bit or load_in_8bit would quantise it.
 
     @property
     def experts(self) -> int:
@@ -92,6 +93,10 @@ class Place:
     unsupported: str | None = None  # A conversion that an update can't be carried through.
 
     @property
+    def module(self) -> str:
+        return self.parameter.rpartition(".")[0]
+
+    @property
     def is_whole(self) -> bool:
         return self == Place(self.parameter)
 
@@ -116,6 +121,10 @@ class Layout:
     def place(self, name: str) -> Place | None:
         return Place(name) if name in self.parameters else self.places.get(name)
 
+    def is_conv1d(self, name: str) -> bool:
+        place = self.place(name)
+        return place is not None and self.parameters[place.parameter].kind == "transposed"
+
 
 def layout_of(
     base: Checkpoint, role: Role, names: Collection[str], trust_remote_code: bool = False
@@ -131,11 +140,14 @@ def layout_of(
 
 
 def from_headers(base: Checkpoint, architecture: str | None, needs_code: bool = False) -> Layout:
-    matrix: Kind = "linear" if architecture else "unknown"
-    parameters = {
-        name: Parameter(tensor.shape, matrix if len(tensor.shape) > 1 else "other")
-        for name, tensor in base.tensors.items()
-    }
+    def parameter(name: str, shape: Shape) -> Parameter:
+        if len(shape) < 2:
+            return Parameter(shape, "other")
+        if architecture is None:
+            return Parameter(shape, "unknown")
+        return Parameter(shape, "linear", quantised=name.startswith(_BLOCKS))
+
+    parameters = {name: parameter(name, tensor.shape) for name, tensor in base.tensors.items()}
     return Layout(
         architecture, parameters, {n: Place(n) for n in parameters}, needs_code=needs_code
     )

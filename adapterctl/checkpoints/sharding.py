@@ -34,14 +34,17 @@ def parse_size(value: int | str) -> int:
 def like(base: Checkpoint, tensors: Mapping[str, Shaped], prefix: str = "") -> Sharding:
     """The base's own division, with its headers and index wherever they still hold.
 
-    ``prefix`` is what the output puts before the base's names. New tensors go in the last shard.
+    ``prefix`` is what the output puts before the base's names. A new tensor goes beside its
+    module's weight, or else in the last shard.
     """
     groups = [
         {n: tensors[n] for name in shard.tensors if (n := _renamed(name, prefix, tensors))}
         for shard in base.shards.values()
     ]
-    placed = {name for group in groups for name in group}
-    groups[-1] |= {name: tensor for name, tensor in tensors.items() if name not in placed}
+    homes = {name: group for group in groups for name in group}
+    for name in (name for name in tensors if name not in homes):
+        module = re.sub(r"\.(weight\..*|[^.]*)$", "", name)
+        homes.get(f"{module}.weight", groups[-1])[name] = tensors[name]
     if any(shard.header is None for shard in base.shards.values()):
         return _numbered(base, groups)
     built, intact = {}, True
@@ -53,7 +56,7 @@ def like(base: Checkpoint, tensors: Mapping[str, Shaped], prefix: str = "") -> S
     if base.index is None:
         return Sharding(built, {})
     if intact:
-        return Sharding(built, {base.index: (base.folder / base.index).read_bytes()})
+        return Sharding(built, {base.index: base.file(base.index).bytes().tobytes()})
     return Sharding(built, {base.index: _index(base, dict(zip(built, groups, strict=True)))})
 
 

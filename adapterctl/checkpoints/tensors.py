@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from blake3 import blake3
@@ -41,12 +41,18 @@ def byte_count(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * BITS[dtype] // 8
 
 
+class Computed(Protocol):
+    """Bytes that are worked out as they are read."""
+
+    def reader(self) -> AbstractContextManager[Reader]: ...
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
     dtype: str
     shape: Shape
-    data: Path | Bytes
-    offset: int = 0  # Into the file, when `data` is one.
+    data: Path | Bytes | Computed
+    offset: int = 0  # Into `data`, unless that is in memory.
 
     @classmethod
     def of(cls, values: Float32Array) -> Self:
@@ -69,8 +75,12 @@ class Tensor:
     @contextmanager
     def reader(self) -> Iterator[Reader]:
         data = self.data
-        if not isinstance(data, Path):
+        if isinstance(data, np.ndarray):
             yield lambda buffer, start: np.copyto(buffer, data[start : start + len(buffer)])
+            return
+        if not isinstance(data, Path):
+            with data.reader() as computed:
+                yield lambda buffer, start: computed(buffer, self.offset + start)
             return
         with data.open("rb") as file:
 
@@ -92,7 +102,7 @@ class Tensor:
                 yield chunk
 
     def bytes(self) -> Bytes:
-        if not isinstance(self.data, Path):
+        if isinstance(self.data, np.ndarray):
             return self.data
         buffer = np.empty(self.nbytes, np.uint8)
         with self.reader() as read:
@@ -106,7 +116,7 @@ class Tensor:
         stride = byte_count(self.dtype, self.shape[1:])
         stop = min(stop, self.shape[0])
         shape = (stop - start, *self.shape[1:])
-        if isinstance(self.data, Path):
+        if not isinstance(self.data, np.ndarray):
             return replace(self, shape=shape, offset=self.offset + start * stride)
         return replace(self, shape=shape, data=self.data[start * stride : stop * stride])
 
@@ -134,7 +144,7 @@ class Tensor:
 
     def digest(self, advance: Callable[[int], None] = lambda nbytes: None) -> str:
         hasher = blake3()
-        for chunk in self.chunks() if isinstance(self.data, Path) else [self.data]:
+        for chunk in [self.data] if isinstance(self.data, np.ndarray) else self.chunks():
             hasher.update(chunk.data)
             advance(len(chunk))
         return hasher.hexdigest()

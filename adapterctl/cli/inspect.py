@@ -32,6 +32,7 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
     facts = {
         "kind": result.kind,
         "base": result.base,
+        "trained on": result.trained_on,
         "task": result.task,
         "ranks": ", ".join(map(str, result.ranks)),
         "alphas": ", ".join(f"{alpha:g}" for alpha in result.alphas),
@@ -50,6 +51,7 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
 @click.command("inspect")
 @click.argument("adapter")
 @options.base
+@options.trained_on
 @options.ignore_fields
 @options.trust_remote_code
 @options.threads

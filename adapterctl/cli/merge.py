@@ -15,7 +15,8 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
     if result.plan:
         changed = [(action, name) for name, action in result.plan.items() if action != "copied"]
         yield from table(changed, indent="")
-    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.output} in {result.dtype}."
+    did = "Would write" if result.dry_run else "Wrote"
+    yield f"{did} {result.output} in {result.quantized or result.dtype}."
     rounding: str = result.rounding
     if result.kept_by_nearest is not None:
         rounding += f" (auto: in a sample, nearest keeps {result.kept_by_nearest:.1%})"
@@ -57,6 +58,16 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
     help="auto is nearest, unless that would keep under 90% of the update.",
 )
 @click.option("--max-shard-size", metavar="SIZE", help="Such as 5GB. Default: the base's shards.")
+@click.option(
+    "--dequantize/--no-dequantize",
+    default=None,
+    help="Merge into the quantised weights that QLoRA trained on, or into the original ones.",
+)
+@click.option("--requantize", is_flag=True, help="Write a bitsandbytes checkpoint.")
+@options.trained_on
+@click.option("--quant-type", type=click.Choice(["nf4", "fp4", "int8"]), help="Default: nf4.")
+@options.block_size
+@options.double_quant
 @click.option("--no-undo", is_flag=True, help="Store neither the adapter nor the corrections.")
 @click.option("--dry-run", is_flag=True, help="Check and print the plan; write nothing.")
 @options.force

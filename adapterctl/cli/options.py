@@ -32,6 +32,15 @@ ignore_fields = click.option(
     metavar="NAME",
     help="Accept a config field that adapterctl does not know. May be repeated.",
 )
+trained_on = click.option(
+    "--trained-on",
+    type=click.Choice(["nf4", "fp4", "int8", "none"]),
+    help="How the base was quantised in training. Default: what the trainer recorded.",
+)
+block_size = click.option("--block-size", type=int, metavar="N", help="For 4 bits. Default: 64.")
+double_quant = click.option(
+    "--double-quant/--no-double-quant", default=None, help="Whether the scales are quantised too."
+)
 trust_remote_code = click.option(
     "--trust-remote-code",
     is_flag=True,

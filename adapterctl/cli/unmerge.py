@@ -12,7 +12,8 @@ from adapterctl.errors import size
 
 
 def _render(result: adapterctl.UnmergeResult) -> Iterator[str]:
-    yield f"Wrote {result.output}: the base, bit for bit."
+    what = "the dequantised base" if result.dequantized else "the base"
+    yield f"Wrote {result.output}: {what}, bit for bit."
     yield from table([("fingerprint", result.fingerprint), ("undo", size(result.undo_bytes))])
 
 

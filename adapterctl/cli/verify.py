@@ -8,10 +8,27 @@ import click
 import adapterctl
 from adapterctl.cli import options
 from adapterctl.cli.frame import figure, progress_bar, table, verb
-from adapterctl.errors import count
+from adapterctl.errors import UsageError, count
 
 
-def _render(result: adapterctl.Verification) -> Iterator[str]:
+def _render(result: adapterctl.Verification | adapterctl.Comparison) -> Iterator[str]:
+    if isinstance(result, adapterctl.Verification):
+        return _render_verdict(result)
+    return _render_comparison(result)
+
+
+def _render_comparison(result: adapterctl.Comparison) -> Iterator[str]:
+    yield f"Against the adapter attached to its {result.trained_on} base:"
+    rows = [
+        (c.name, figure(c.kept, ".2f"), figure(c.task_loss), figure(c.kl, ".4f"), c.flags or "")
+        for c in result.candidates
+    ]
+    yield from table([("output", "kept", "task loss", "KL", "merge flags"), *rows])
+    yield f"Recommended: {result.recommended}"
+    yield f"To stay quantised: {result.recommended_quantized or 'none of them keeps the adapter'}"
+
+
+def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
     yield f"{result.folder} {'passed' if result.passed else 'failed'}."
     rows = []
     if result.files_checked:
@@ -37,14 +54,32 @@ def _render(result: adapterctl.Verification) -> Iterator[str]:
     metavar="ADAPTER",
     help="Judge DIR as a merge of this adapter, whatever made it. May be repeated.",
 )
+@click.option(
+    "--compare-bases",
+    is_flag=True,
+    help="Measure each way of merging a QLoRA adapter, and recommend one. DIR may be the adapter.",
+)
+@click.option("--data", metavar="FILE", help="For --compare-bases: the task's rows, as JSON Lines.")
 @options.base
+@options.trained_on
+@options.block_size
+@options.double_quant
 @options.weights
 @options.initial_adapter
 @options.ignore_fields
 @options.trust_remote_code
 @options.threads
 @verb(_render)
-def command(**arguments: Any) -> adapterctl.Verification:
+def command(
+    compare_bases: bool, data: str | None, **arguments: Any
+) -> adapterctl.Verification | adapterctl.Comparison:
     """Check an output against its receipt and the attached adapter."""
+    if compare_bases:
+        unused = [arguments.pop(n) for n in ("quick", "adapters", "weights", "initial_adapter")]
+        if any(unused):
+            raise UsageError("--compare-bases takes the adapter as DIR, and runs the models.")
+        return adapterctl.compare_bases(arguments.pop("folder"), data=data, **arguments)
+    if data is not None:
+        raise UsageError("--data goes with --compare-bases.")
     with progress_bar("Hashing") as progress:
         return adapterctl.verify(progress=progress, **arguments)

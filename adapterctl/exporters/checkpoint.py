@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from adapterctl.adapters import records
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints import fingerprints
+from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.merging import stream, undo
+from adapterctl.merging.corrections import patch_between
 from adapterctl.merging.plan import MergePlan
+from adapterctl.merging.quantised import packing
+from adapterctl.merging.quantised.packing import PackedStep
 from adapterctl.merging.rounding import Retention, Rounding, seed_for
 from adapterctl.merging.steps import Step
 from adapterctl.outputs.receipts import AdapterRecord, BaseRecord, Receipt
@@ -40,14 +44,16 @@ class Job:
     def space_needed(self) -> int:
         plan, base = self.plan, self.plan.base
         sizes = [step.nbytes for step in plan.steps.values()]
+        sizes += [part.nbytes for packed in plan.packed.values() for part in packed.parts.values()]
         sizes += [len(f) if isinstance(f, bytes) else f.stat().st_size for f in plan.files.values()]
         sizes += [t.nbytes for adapter in self.recorded_adapters for t in adapter.tensors.values()]
         if self.keeps_undo:
             updated = [step for step in plan.steps.values() if step.is_updated]
             sizes += [int(step.source.nbytes * _CORRECTIONS_ALLOWANCE) for step in updated]
+            sizes += [int(job.step.nbytes * _CORRECTIONS_ALLOWANCE) for job in plan.packed.values()]
             sizes += [t.up.nbytes + t.down.nbytes for s in updated for t in s.terms if not t.origin]
             sizes += [base.tensors[name].nbytes for name in undo.stored_whole(plan)]
-            sizes += [(base.folder / name).stat().st_size for name in undo.stored_files(plan)]
+            sizes += [base.file(name).nbytes for name in undo.stored_files(plan)]
         return sum(sizes)
 
 
@@ -61,44 +67,90 @@ class Written:
 def write(job: Job, stage: Stage, workers: Workers) -> Written:
     plan, base = job.plan, job.plan.base
     started = time.time_ns()
-    base_digests = fingerprints.recall(base)
-    shards = ShardWriter(stage, plan.sharding.headers, workers)
-    undoer = undo.UndoWriter(stage, plan) if job.keeps_undo else None
-    digests = [ingredient.adapter.digest for ingredient in plan.ingredients]
-
-    def make(step: Step) -> stream.Outcome:
-        seed = seed_for(digests, step.name) if job.rounding == "unbiased" else None
-        unknown = step.base_name is not None and step.base_name not in base_digests
-        with shards.tensor(step.name) as put:
-            return stream.run(step, seed, put, undo=job.keeps_undo, hash_source=unknown)
-
+    writer = _Writer(job, stage, workers)
     # The largest first, so that no thread is left with a long one at the end.
-    outcomes = workers.map(make, sorted(plan.steps.values(), key=lambda step: -step.nbytes))
+    floats = workers.map(writer.make, sorted(plan.steps.values(), key=lambda s: -s.nbytes))
     _write_files(job, stage)  # While the workers start on the tensors.
-    retention: dict[str, Retention] = {}
-    problems: list[str] = []
-    for outcome in outcomes:
-        step = outcome.step
-        if step.base_name is not None and step.base_name not in base_digests:
-            base_digests[step.base_name] = outcome.source_digest or shards.digests[step.name]
-        if step.is_updated:
-            retention[step.name] = outcome.retention
-        if undoer:
-            undoer.add(outcome)
-        problems += filter(None, [outcome.problem])
-    if problems:
-        raise InputError(f"Can't merge into {base.label}.", sorted(problems))
-    if undoer:
-        undoer.finish()
-    base_fingerprint = _identify_base(plan, base_digests, started, workers)
-    if shards.fingerprint() == base_fingerprint:
+    for outcome in floats:
+        writer.take(outcome)
+    for packed in workers.map(
+        writer.pack, sorted(plan.packed.values(), key=lambda p: -p.step.nbytes)
+    ):
+        writer.take_packed(*packed)
+    if writer.problems:
+        raise InputError(f"Can't merge into {base.label}.", sorted(writer.problems))
+    if writer.undoer:
+        writer.undoer.finish()
+    before = _identify(base, writer.base_digests, started, workers)
+    if writer.shards.fingerprint() == before:
         raise RefusedError(
-            f"The merge changed no weight: {FLOAT_NAMES[plan.dtype]} rounded the update away.",
-            hint="Pass --rounding unbiased, or a wider --dtype.",
+            "The merge changed no weight: rounding erased the whole update.",
+            hint="Pass --rounding unbiased, or write a finer type.",
         )
-    receipt = _receipt(job, base_fingerprint, sum(retention.values(), Retention()), shards, stage)
-    stage.seal(receipt)
-    return Written(receipt, retention, undoer.corrections_bytes if undoer else 0)
+    stored = plan.trained.stored
+    identity = before if base is stored else fingerprints.fingerprint_of(stored, workers)
+    total = sum(writer.retention.values(), Retention())
+    stage.seal(receipt := _receipt(job, identity, before, total, writer.shards, stage))
+    return Written(
+        receipt, writer.retention, writer.undoer.corrections_bytes if writer.undoer else 0
+    )
+
+
+class _Writer:
+    """`make` and `pack` run on the workers. Their results are taken in a fixed order."""
+
+    def __init__(self, job: Job, stage: Stage, workers: Workers) -> None:
+        self._job = job
+        self.shards = ShardWriter(stage, job.plan.sharding.headers, workers)
+        self.undoer = undo.UndoWriter(stage, job.plan) if job.keeps_undo else None
+        self.base_digests = fingerprints.recall(job.plan.base)
+        self.retention: dict[str, Retention] = {}
+        self.problems: list[str] = []
+
+    def _seed(self, name: str) -> int | None:
+        digests = [ingredient.adapter.digest for ingredient in self._job.plan.ingredients]
+        return seed_for(digests, name) if self._job.rounding == "unbiased" else None
+
+    def make(self, step: Step) -> stream.Outcome:
+        unknown = step.base_name is not None and step.base_name not in self.base_digests
+        with self.shards.tensor(step.name) as put:
+            seed = self._seed(step.name)
+            return stream.run(step, seed, put, undo=self._job.keeps_undo, hash_source=unknown)
+
+    def take(self, outcome: stream.Outcome) -> None:
+        step = outcome.step
+        if step.base_name is not None and step.base_name not in self.base_digests:
+            self.base_digests[step.base_name] = (
+                outcome.source_digest or self.shards.digests[step.name]
+            )
+        if step.is_updated:
+            self.retention[step.name] = outcome.retention
+        if self.undoer:
+            self.undoer.add(outcome)
+        self.problems += filter(None, [outcome.problem])
+
+    def pack(self, job: PackedStep) -> tuple[PackedStep, Retention | None, list[bytes]]:
+        matrix, retention = packing.run(job, self._seed(job.name) if job.step.is_updated else None)
+        if matrix is None:
+            return job, None, []
+        parts = {name: part.bytes() for name, part in packing.named(job.name, matrix).items()}
+        for name, data in parts.items():
+            with self.shards.tensor(name) as put:
+                put(data)
+        pairs = zip(parts.values(), job.base_parts.values(), strict=True) if self.undoer else ()
+        return job, retention, [patch_between(new, old.bytes()) for new, old in pairs]
+
+    def take_packed(
+        self, job: PackedStep, retention: Retention | None, patches: list[bytes]
+    ) -> None:
+        if retention is None or not retention.is_finite:
+            self.problems.append(f"{job.name} would hold NaN or infinity.")
+            return
+        if job.step.is_updated:
+            self.retention[job.name] = retention
+        if self.undoer:
+            for patch in zip(job.base_parts, job.parts, patches, strict=True):
+                self.undoer.add_patch(*patch)
 
 
 def _write_files(job: Job, stage: Stage) -> None:
@@ -109,22 +161,27 @@ def _write_files(job: Job, stage: Stage) -> None:
             stage.put(name, chunks)
 
 
-def _identify_base(
-    plan: MergePlan, digests: fingerprints.Digests, started_ns: int, workers: Workers
+def _identify(
+    base: Checkpoint, digests: fingerprints.Digests, started_ns: int, workers: Workers
 ) -> str:
-    base = plan.base
-    unread = [name for name in base.tensors if name not in digests]  # Those that were replaced.
+    unread = [name for name in base.tensors if name not in digests]  # Replaced, or quantised.
     digests |= zip(unread, workers.map(lambda n: base.tensors[n].digest(), unread), strict=True)
     base.check_unchanged()
     for shard in base.shards.values():
         own = {name: digests[name] for name in shard.tensors}
-        fingerprints.remember(shard.path, shard.stamp, own, started_ns)
+        fingerprints.remember(shard.path, shard.stamp, own, started_ns, shard.view)
     return fingerprints.fingerprint(base.tensors, digests)
 
 
 def _receipt(
-    job: Job, base_fingerprint: str, total: Retention, shards: ShardWriter, stage: Stage
+    job: Job,
+    base_fingerprint: str,
+    restores: str,
+    total: Retention,
+    shards: ShardWriter,
+    stage: Stage,
 ) -> Receipt:
+    route = job.plan.trained.route
     plan, repository = job.plan, job.plan.base.repository
     figures = {"kept": total.kept, "error": total.error}
     return Receipt(
@@ -146,8 +203,10 @@ def _receipt(
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],
             "rounding": job.rounding,
-            "undo": job.keeps_undo,
         },
+        trained_on=route.trained_on,
+        quantized=route.output,
+        restores=restores if job.keeps_undo else None,
         results={name: value and round(value, 4) for name, value in figures.items()},
         fingerprint=shards.fingerprint(),
         shards=shards.shard_digests(),

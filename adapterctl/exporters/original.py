@@ -5,7 +5,6 @@ from pathlib import Path
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import digest_of_file
 from adapterctl.errors import InputError, RefusedError
-from adapterctl.merging import undo
 from adapterctl.merging.restoring import Restorer
 from adapterctl.outputs.receipts import RECEIPT, Audit, Receipt, audit
 from adapterctl.outputs.shards import ShardWriter
@@ -16,11 +15,11 @@ _NEVER_APPROXIMATE = "The base can't be restored exactly, so nothing was written
 
 
 def open_undo(merged: Checkpoint, receipt: Receipt, workers: Workers) -> Restorer:
-    if undo.MANIFEST not in receipt.files:
+    if receipt.restores is None:
         origin = receipt.base.repository
         raise InputError(
             f"{merged.label} has no undo data: it was merged with --no-undo, or into a narrower "
-            "--dtype, which drops bits of the base for good.",
+            "format, which drops bits of the base for good.",
             hint=f"Its base is {origin}@{receipt.base.revision} on the Hub." if origin else "",
         )
     names = receipt.records
@@ -55,7 +54,7 @@ def write(
                 put(chunk)
 
     list(workers.map(make, sorted(restorer.tensors, key=lambda n: -restorer.tensors[n].nbytes)))
-    if shards.fingerprint() != receipt.base.fingerprint:
+    if shards.fingerprint() != receipt.restores:
         audit(merged.folder, receipt, workers, cached=False).require_intact(
             merged.folder, _NEVER_APPROXIMATE
         )
@@ -68,7 +67,8 @@ def write(
                 command="unmerge",
                 base=receipt.base,
                 settings={"unmerged": receipt.fingerprint},
-                fingerprint=receipt.base.fingerprint,
+                inherited=receipt.inherited,
+                fingerprint=shards.fingerprint(),
                 shards=shards.shard_digests(),
                 files=dict(sorted(stage.digests.items())),
             )

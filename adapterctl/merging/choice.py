@@ -5,11 +5,12 @@ from typing import Literal
 
 from adapterctl.merging import gains, stream
 from adapterctl.merging.plan import MergePlan
+from adapterctl.merging.quantised import packing
 from adapterctl.merging.rounding import Retention, Rounding
 from adapterctl.merging.steps import Step
 from adapterctl.parallel import Workers
 
-_ENOUGH_KEPT = 0.9
+ENOUGH_KEPT = 0.9
 _SAMPLED_TENSORS = 48
 
 
@@ -19,15 +20,23 @@ def settle(
     """The plan with what the sample worked out, the rounding, and what nearest would keep."""
     if asked != "auto":
         return plan, asked, None
-    updated = sorted(name for name, step in plan.steps.items() if step.is_updated)
+    every = plan.steps | {name: job.step for name, job in plan.packed.items()}
+    updated = sorted(name for name, step in every.items() if step.is_updated)
     count = min(len(updated), _SAMPLED_TENSORS)
     names = [updated[index * len(updated) // count] for index in range(count)]
 
     def measure(name: str) -> tuple[Step, Retention]:
-        step = gains.resolve(plan.steps[name])
+        step = gains.resolve(every[name])
+        if job := plan.packed.get(name):
+            return step, packing.sample(replace(job, step=step))
         return step, stream.sample(step)
 
-    found = list(workers.map(measure, names))
-    kept = sum((retention for _, retention in found), Retention()).kept
-    plan = replace(plan, steps=plan.steps | {step.name: step for step, _ in found})
-    return plan, "unbiased" if kept is not None and kept < _ENOUGH_KEPT else "nearest", kept
+    steps, packed, total = dict(plan.steps), dict(plan.packed), Retention()
+    for step, retention in workers.map(measure, names):
+        total += retention
+        if step.name in packed:
+            packed[step.name] = replace(packed[step.name], step=step)
+        else:
+            steps[step.name] = step
+    plan, kept = replace(plan, steps=steps, packed=packed), total.kept
+    return plan, "unbiased" if kept is not None and kept < ENOUGH_KEPT else "nearest", kept

@@ -59,7 +59,8 @@ def output_files(
     base: Checkpoint, adapters: list[Adapter], config: Json
 ) -> tuple[Files, list[str]]:
     """The output's files other than weights, and notes on those that are not the base's."""
-    own: Files = {n: base.folder / n for n in base.others if not n.startswith(f"{files.RECORDS}/")}
+    names = [name for name in base.others if not name.startswith(f"{files.RECORDS}/")]
+    own: Files = {name: base.edited.get(name, base.folder / name) for name in names}
     saved: dict[str, bytes] = {}
     for adapter in adapters:
         if clashes := [n for n, data in adapter.files.items() if saved.setdefault(n, data) != data]:

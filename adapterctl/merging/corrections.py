@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from adapterctl.checkpoints.tensors import Bytes, Tensor
+from adapterctl.checkpoints.tensors import CHUNK_BYTES, Bytes, Tensor
 from adapterctl.merging.kernels.native import kernel
 from adapterctl.merging.steps import Step, Term
 from adapterctl.merging.tiles import Tile, has_gains, scratch, walk
@@ -60,3 +60,22 @@ def restore(
             predicted = predict(tile, tile.read(reader, "merged", merged.dtype))
             apply(predicted, tile.count, tile.first, state, stream, len(stream))
             yield predicted
+
+
+def patch_between(merged: Bytes, base: Bytes) -> bytes:
+    """The corrections that turn one run of bytes into another. Few of a weight's codes change."""
+    find, state, found = kernel("corrections.find", "U8"), np.zeros(1, np.int64), []
+    for first in range(0, len(base), CHUNK_BYTES):
+        count = min(CHUNK_BYTES, len(base) - first)
+        stream = scratch("corrections", count * _MOST_BYTES_EACH + 16)
+        length = find(merged[first:], base[first:], count, first, state, stream)
+        found.append(stream[:length].tobytes())
+    return b"".join(found)
+
+
+def patched(merged: Tensor, stream: Bytes) -> Iterator[Bytes]:
+    apply, state, first = kernel("corrections.apply", "U8"), np.zeros(2, np.int64), 0
+    for chunk in merged.chunks():
+        apply(chunk, len(chunk), first, state, stream, len(stream))
+        first += len(chunk)
+        yield chunk

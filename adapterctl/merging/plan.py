@@ -1,59 +1,102 @@
 """Decide everything about a merge, and find every structural problem, before a byte is written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from adapterctl.adapters import initialisations, methods
-from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.binding import Binding, Bound, bind, shared_layout
-from adapterctl.adapters.updates import LowRank
+from adapterctl.checkpoints import bitsandbytes as bnb
 from adapterctl.checkpoints import sharding
 from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.headers import Shaped
 from adapterctl.checkpoints.layout import Layout
-from adapterctl.checkpoints.tensors import FLOAT_NAMES, Float32Array
+from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import InputError, some
-from adapterctl.merging import companions, terms
-from adapterctl.merging.changes import Contribution
+from adapterctl.merging import companions
+from adapterctl.merging.bases import TrainedBase
+from adapterctl.merging.contributions import Ingredient, contribute
 from adapterctl.merging.inventory import Inventory, take_inventory
+from adapterctl.merging.quantised import repacking
+from adapterctl.merging.quantised.packing import PackedStep
 from adapterctl.merging.steps import Step
 from adapterctl.parallel import Workers
 
 
 @dataclass(frozen=True, slots=True)
-class Ingredient:
-    adapter: Adapter
-    weight: float = 1.0
-    initial: Adapter | None = None  # The adapter before training, where that altered the base.
-
-
-@dataclass(frozen=True, slots=True)
 class MergePlan:
-    base: Checkpoint
+    trained: TrainedBase
+    base: Checkpoint  # The form of it that the steps name, and that an undo gives back.
     ingredients: Sequence[Ingredient]
     dtype: str
     steps: dict[str, Step]  # By output name.
+    packed: dict[str, PackedStep]  # Each makes all the tensors of one quantised weight.
     sharding: sharding.Sharding
     files: companions.Files
     prefix: str  # What the output puts before the base's tensor names.
     repairs: list[str]
     notes: list[str]
 
+    @property
+    def undo_obstacle(self) -> str | None:
+        route, order = self.trained.route, list(FLOAT_NAMES)
+        if route.output and not (route.packed and route.output == route.trained_on):
+            return f"{route.output} is not the format that the base is stored in"
+        if order.index(self.dtype) < order.index(self.base.dtype):
+            return f"{FLOAT_NAMES[self.dtype]} is narrower than {FLOAT_NAMES[self.base.dtype]}"
+        return None
+
 
 def plan_merge(
-    base: Checkpoint,
+    trained: TrainedBase,
     ingredients: Sequence[Ingredient],
     workers: Workers,
     *,
     dtype: str | None = None,
     max_shard_size: int | None = None,
-    trust_remote_code: bool = False,
 ) -> MergePlan:
+    layout, route, base = trained.layout, trained.route, trained.weights
     dtype = dtype or base.dtype
     adapters = [ingredient.adapter for ingredient in ingredients]
-    layout = shared_layout(base, adapters, trust_remote_code)
-    problems, repairs, contributions = _quantisation(base), [], []
+    inventory, repairs = _inventory(trained, ingredients, dtype, workers)
+    labels = next((adapter.labels for adapter in adapters if adapter.labels), None)
+    untie = inventory.untied and layout.flag_unties
+    config = companions.edited_config(base, inventory, dtype, untie, labels)
+    steps = inventory.steps
+    packed: dict[str, PackedStep] = {}
+    if route.output:
+        base = trained.stored
+        steps, packed = repacking.repack(trained, steps, route.output)
+        config[bnb.CONFIG_KEY] = repacking.declaration(trained, inventory.steps, route.output)
+    files, file_notes = companions.output_files(base, adapters, config)
+    tensors: dict[str, Shaped] = {}
+    for name in (*inventory.steps, *steps):  # In the base's order, each weight's parts together.
+        tensors |= packed[name].parts if name in packed else {name: steps[name]}
+    if max_shard_size is None:
+        shards = sharding.like(base, tensors, inventory.prefix)
+    else:
+        shards = sharding.by_size(base, tensors, max_shard_size)
+    notes = [*filter(None, [route.note]), *_notes(base, layout, inventory), *file_notes]
+    return MergePlan(
+        trained,
+        base,
+        ingredients,
+        dtype,
+        steps,
+        packed,
+        shards,
+        files,
+        inventory.prefix,
+        repairs,
+        notes,
+    )
+
+
+def _inventory(
+    trained: TrainedBase, ingredients: Sequence[Ingredient], dtype: str, workers: Workers
+) -> tuple[Inventory, list[str]]:
+    """The float merge, and the repairs that it took. Raises one error for every problem."""
+    base, layout = trained.weights, trained.layout
+    problems, repairs, contributions = [], [], []
     for ingredient in ingredients:
-        contribution, found = _contribute(base, layout, ingredient, workers, sound=not problems)
+        contribution, found = contribute(trained, ingredient, workers)
         which = f"{ingredient.adapter.label}: " if len(ingredients) > 1 else ""
         problems += [which + problem for problem in found]
         repairs += [
@@ -62,98 +105,15 @@ def plan_merge(
         contributions.append(contribution)
     inventory = Inventory() if problems else take_inventory(base, layout, contributions, dtype)
     problems += inventory.problems
-    steps = inventory.steps
-    if not problems and not any(s.is_updated or s.rows or not s.base_name for s in steps.values()):
+    steps = inventory.steps.values()
+    if not problems and not any(s.is_updated or s.rows or not s.base_name for s in steps):
         problems.append("It changes nothing: the tensors that it saved equal the base's.")
     if problems:
-        labels = some(adapter.label for adapter in adapters)
+        labels = some(ingredient.adapter.label for ingredient in ingredients)
         raise InputError(
             f"Can't merge {labels} into {base.label}.", problems, _hint(layout, problems)
         )
-    labels_saved = next((adapter.labels for adapter in adapters if adapter.labels), None)
-    untie = inventory.untied and layout.flag_unties
-    config = companions.edited_config(base, inventory, dtype, untie, labels_saved)
-    files, file_notes = companions.output_files(base, adapters, config)
-    if max_shard_size is None:
-        shards = sharding.like(base, steps, inventory.prefix)
-    else:
-        shards = sharding.by_size(base, steps, max_shard_size)
-    notes = _notes(base, layout, inventory) + file_notes
-    return MergePlan(
-        base, ingredients, dtype, steps, shards, files, inventory.prefix, repairs, notes
-    )
-
-
-def _quantisation(base: Checkpoint) -> list[str]:
-    sections = (base.config, base.config.get("text_config") or {})
-    keys = ("quantization_config", "quantization")  # transformers', and mlx-lm's
-    found = next((s[key] for s in sections for key in keys if isinstance(s.get(key), dict)), None)
-    if found is None:
-        return []
-    return [
-        f"The base is quantised ({found.get('quant_method', 'mlx')}), and nothing can be added to "
-        "packed weights. Give the 16-bit model that it was made from as --base."
-    ]
-
-
-def _contribute(
-    base: Checkpoint, layout: Layout, ingredient: Ingredient, workers: Workers, sound: bool
-) -> tuple[Contribution, list[str]]:
-    adapter = ingredient.adapter
-    binding = bind(adapter, layout) if sound else Binding(adapter, layout, [])
-    problems = [*adapter.obstacles, *adapter.problems, *binding.problems]
-    problems += initialisations.problems(adapter, ingredient.initial)
-    problems += _blind_ties(base, binding)
-    layers = None
-    if sound and not problems and adapter.method in methods.THROUGH_PEFT:
-        from adapterctl.adapters import peft_layers
-
-        problems += peft_layers.unknown_fields(adapter.config)
-        layers = peft_layers.PeftLayers(binding)
-    if sound and not problems and initialisations.alters_base(adapter):
-        binding = _as_plain(base, binding, ingredient.initial, workers)
-    return Contribution(binding, ingredient.weight, layers), problems
-
-
-def _blind_ties(base: Checkpoint, binding: Binding) -> list[str]:
-    """Without the model's class, there is no telling what else changes with the vocabulary."""
-    if binding.layout.architecture or base.config.get("tie_word_embeddings") is False:
-        return []
-    rows = base.config.get("vocab_size")
-    return [
-        f"{name} may be tied to another weight, which only the model's class can tell."
-        for name in dict.fromkeys(bound.place.parameter for bound in binding.bound)
-        if base.tensors[name].shape[:1] == (rows,)
-    ]
-
-
-def _as_plain(
-    base: Checkpoint, binding: Binding, initial: Adapter | None, workers: Workers
-) -> Binding:
-    adapter, layout = binding.adapter, binding.layout
-    stored = {layout.places[name]: t for name, t in base.tensors.items() if name in layout.places}
-    for alias, source in layout.ties.items():
-        if (place := layout.place(alias)) and (origin := layout.place(source)) in stored:
-            stored.setdefault(place, stored[origin])
-
-    def convert(bound: Bound) -> Bound:
-        update = bound.update
-        if not isinstance(update, LowRank) or update.on_embedding:  # Embeddings start at zero.
-            return bound
-
-        def weight() -> Float32Array:
-            if bound.place not in stored:
-                raise InputError(f"Can't recompute how {bound.entry.module} started: it is fused.")
-            values = stored[bound.place].values()
-            matrix = values.reshape(len(values), -1)
-            parameter = binding.parameter(bound.place.parameter)
-            return matrix.T if terms.is_transposed(adapter, update, parameter) else matrix
-
-        return replace(bound, update=initialisations.as_plain(adapter, update, initial, weight))
-
-    note = f"Converted it from {adapter.initialisation} to plain LoRA of twice the rank."
-    bound = list(workers.map(convert, binding.bound))
-    return replace(binding, bound=bound, repairs=[*binding.repairs, note])
+    return inventory, repairs
 
 
 def _hint(layout: Layout, problems: list[str]) -> str:
@@ -179,9 +139,3 @@ def _notes(base: Checkpoint, layout: Layout, inventory: Inventory) -> list[str]:
     if base.left_out:
         notes.append(f"Left out the base's {some(base.left_out)}.")
     return notes
-
-
-def is_narrowing(plan: MergePlan) -> bool:
-    """Whether the output has fewer bits of precision than the base, so that no undo can exist."""
-    order = list(FLOAT_NAMES)
-    return order.index(plan.dtype) < order.index(plan.base.dtype)

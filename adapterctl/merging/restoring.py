@@ -56,6 +56,8 @@ class Restorer:
             or (not derived and merged.dtype != wanted.dtype)
         ):
             raise RefusedError(f"{self._merged.label} no longer has {name} as the merge wrote it.")
+        if span := self.manifest.patched.get(name):
+            return corrections.patched(merged, self._span(span).bytes())
         if derived is None:
             return merged.chunks()
         columns, count = derived.columns, math.prod(wanted.shape)

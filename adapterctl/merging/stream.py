@@ -41,7 +41,7 @@ def run(
     finder = Finder(step, seed) if invertible else None
     hasher = blake3() if hash_source else None
     total, problem = Retention(), None
-    for tile, base, merged, retention in _merged_tiles(step, seed, range(_height(step))):
+    for tile, base, merged, retention in merged_tiles(step, seed, range(_height(step))):
         total += retention
         if problem is None and not retention.is_finite:
             problem = _diagnose(step, base)
@@ -56,18 +56,22 @@ def run(
 
 def sample(step: Step) -> Retention:
     """An estimate of what nearest rounding keeps, from a few rows in the tensor's middle."""
-    height = _height(step)
+    rows, factor = sample_rows(_height(step))
+    found = sum((item[3] for item in merged_tiles(step, None, rows)), Retention())
+    return found * factor if found.is_finite else Retention()
+
+
+def sample_rows(height: int) -> tuple[range, float]:
+    """The rows to sample, and how many rows each one stands for."""
     count = min(_SAMPLE_ROWS, height)
-    rows = range(start := (height - count) // 2, start + count)
-    found = sum((item[3] for item in _merged_tiles(step, None, rows)), Retention())
-    return found * (height / count) if count and found.is_finite else Retention()
+    return range(start := (height - count) // 2, start + count), height / max(count, 1)
 
 
 def _height(step: Step) -> int:
     return math.prod(step.shape) // step.columns
 
 
-def _merged_tiles(
+def merged_tiles(
     step: Step, seed: int | None, rows: range
 ) -> Iterator[tuple[Tile, Bytes, Bytes, Retention]]:
     source, target = step.source.dtype, step.dtype

@@ -51,7 +51,7 @@ def term_for(
         term = replace(term, up=term.up[start - given.start : stop - given.start], origin=None)
     term = replace(term, row=start - held.start)
     if transposed != stored.flipped:
-        term = _transpose(term)
+        term = transpose(term)
     slab = inputs if transposed != stored.flipped else len(held)
     before = at.expert * slab if at.expert is not None and stored.expert is None else 0
     return replace(term, row=term.row + before)
@@ -72,7 +72,7 @@ def _outputs_by_inputs(adapter: Adapter, update: LowRank | Gain, outputs: int, i
     return Term(update.up, update.down, update.scale, magnitude=update.magnitude, origin=origin)
 
 
-def _transpose(term: Term) -> Term:
+def transpose(term: Term) -> Term:
     return replace(
         term,
         up=term.down.T,

@@ -11,7 +11,6 @@ from blake3 import blake3
 from adapterctl.checkpoints import files, sharding
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.tensors import Float32Array, Tensor
-from adapterctl.documents import digest_of_file
 from adapterctl.merging.plan import MergePlan
 from adapterctl.merging.steps import Origin, Term
 from adapterctl.merging.stream import Outcome
@@ -65,19 +64,21 @@ class FileRecord:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """A base tensor that is neither ``derived`` nor ``stored`` has its bytes in the output."""
+    """A base tensor that is not derived, patched or stored has its bytes in the output."""
 
     format: int = FORMAT
     headers: dict[str, Span] = field(default_factory=dict)
     files: dict[str, FileRecord] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     derived: dict[str, Derived] = field(default_factory=dict)
+    patched: dict[str, Span] = field(default_factory=dict)
     stored: dict[str, Span] = field(default_factory=dict)
 
 
 def stored_whole(plan: MergePlan) -> list[str]:
     """The base's tensors that nothing in the output can give back."""
     kept = {step.base_name for step in plan.steps.values() if not step.rewrites}
+    kept |= {name for job in plan.packed.values() for name in job.base_parts}
     return [name for name in plan.base.tensors if name not in kept]
 
 
@@ -86,7 +87,7 @@ def stored_files(plan: MergePlan) -> list[str]:
         name
         for name in plan.base.others
         if not isinstance(plan.files.get(name), Path)
-        or (plan.base.folder / name).stat().st_size <= _ALWAYS_STORED_BYTES
+        or plan.base.file(name).nbytes <= _ALWAYS_STORED_BYTES
     ]
 
 
@@ -113,6 +114,17 @@ class UndoWriter:
             )
             self.corrections_bytes += span[1]
 
+    def add_patch(self, base_name: str, name: str, patch: bytes) -> None:
+        """For one part of a quantised weight."""
+        original = self._plan.base.tensors[base_name]
+        if name != base_name:
+            self._manifest.renamed[base_name] = name
+        if len(patch) >= original.nbytes:
+            self._manifest.stored[base_name] = self._append(c.data for c in original.chunks())
+        elif patch:
+            self._manifest.patched[base_name] = self._append([patch])
+        self.corrections_bytes += min(len(patch), original.nbytes)
+
     def finish(self) -> None:
         """Call once the output's other files are in the stage."""
         base, manifest = self._plan.base, self._manifest
@@ -131,9 +143,8 @@ class UndoWriter:
             manifest.files[name] = FileRecord(blake3(index).hexdigest(), self._append([index]))
         for name in base.others:
             if name in stored:
-                path = base.folder / name
-                span = self._append(chunk.data for chunk in Tensor.of_file(path).chunks())
-                manifest.files[name] = FileRecord(digest_of_file(path), span)
+                span = self._append(chunk.data for chunk in base.file(name).chunks())
+                manifest.files[name] = FileRecord(base.file(name).digest(), span)
             else:
                 manifest.files[name] = FileRecord(self._stage.digests[name], None)
 

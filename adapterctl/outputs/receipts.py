@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from adapterctl.checkpoints import files, fingerprints
+from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Shard
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import digest_of_file, read_object, render
@@ -46,6 +47,9 @@ class Receipt:
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
     settings: dict[str, Any] = field(default_factory=dict)
+    trained_on: Scheme | None = None  # The quantisation of the weights that were merged into.
+    quantized: Scheme | None = None  # The output's.
+    restores: str | None = None  # The fingerprint of what the undo gives back, if there is one.
     results: dict[str, Any] = field(default_factory=dict)
     fingerprint: str
     shards: dict[str, str]  # File name to `fingerprints.shard_digest`.

@@ -107,7 +107,7 @@ def _is_direct(model: Any, binding: Binding, bound: Bound) -> bool:
         return not (update.own_copy and bound.place.is_whole)
     if isinstance(update, OnParameter):
         return experts.is_swapped(update, binding.parameter(name), binding.adapter.config)
-    module = model.get_submodule(_module(bound))
+    module = model.get_submodule(bound.place.module)
     return not (bound.place.is_whole and isinstance(module, STANDARD_LAYERS))
 
 
@@ -130,10 +130,6 @@ def _apply_directly(model: Any, binding: Binding, bound: Bound) -> None:
         raise InputError(f"PEFT can't attach {bound.entry.target} to this version of the model.")
 
 
-def _module(bound: Bound) -> str:
-    return bound.place.parameter.rpartition(".")[0]
-
-
 def _settings(adapter: Adapter, handed: list[Bound], initial: Adapter | None) -> Json:
     """Settings that select exactly the modules that have tensors, by the model's names."""
     config = adapter.config
@@ -144,11 +140,11 @@ def _settings(adapter: Adapter, handed: list[Bound], initial: Adapter | None) ->
     fused, tokens, saved = (
         having(OnParameter),
         having(Rows),
-        {_module(b) for b in having(Replacement)},
+        {b.place.module for b in having(Replacement)},
     )
     own_method = adapter.method == "TRAINABLE_TOKENS"
     layers = {
-        bound.entry.module: _module(bound)
+        bound.entry.module: bound.place.module
         for bound in handed
         if not isinstance(
             bound.entry.update, (OnParameter, Replacement, *(() if own_method else (Rows,)))
@@ -165,11 +161,11 @@ def _settings(adapter: Adapter, handed: list[Bound], initial: Adapter | None) ->
         "modules_to_save": [m for m in saved if not any(m.startswith(f"{o}.") for o in saved)]
         or None,
         "trainable_token_indices": {
-            _module(b): list(b.update.indices) for b in tokens if isinstance(b.update, Rows)
+            b.place.module: list(b.update.indices) for b in tokens if isinstance(b.update, Rows)
         }
         or None,
         "feedforward_modules": [
-            _module(b) for b in handed if isinstance(b.update, Gain) and b.update.side == "in"
+            b.place.module for b in handed if isinstance(b.update, Gain) and b.update.side == "in"
         ],
         **dict.fromkeys(
             ("exclude_modules", "layers_to_transform", "layers_pattern", "megatron_config")
@@ -204,7 +200,7 @@ def _state(adapter: Adapter, handed: list[Bound]) -> dict[str, torch.Tensor]:
             state[PEFT_PREFIX + bound.place.parameter] = to_torch(update.tensor)
         else:
             depth = update.depth if isinstance(update, OnParameter) else 0
-            modules[bound.entry.module] = _module(bound) + ".base_layer" * depth
+            modules[bound.entry.module] = bound.place.module + ".base_layer" * depth
     for key, tensor in adapter.tensors.items():
         if key.startswith("base_model."):  # Shared by all modules.
             state[key] = to_torch(tensor)

@@ -1,71 +1,123 @@
 """Load a checkpoint in float32, in the class that an adapter was trained in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import torch
 
-from adapterctl.adapters.binding import Binding
+from adapterctl.adapters.binding import shared_role
 from adapterctl.adapters.peft_layers import to_torch
 from adapterctl.adapters.updates import Replacement
-from adapterctl.checkpoints.architectures import model_class
+from adapterctl.checkpoints.architectures import model_class, quietly
+from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.layout import Role
-from adapterctl.errors import InputError, size
+from adapterctl.checkpoints.layout import Layout, Role
+from adapterctl.checkpoints.tensors import FLOAT_NAMES
+from adapterctl.errors import AdapterctlError, InputError, size
+from adapterctl.runtime.attaching import Attachment
 
 
-def check_memory(checkpoint: Checkpoint) -> None:
-    needed = 4 * sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """What an output is judged against: adapters, and the base as they were trained on it."""
+
+    base: Checkpoint
+    scheme: Scheme | None  # The base's quantisation, whether stored or applied on loading.
+    attachments: Sequence[Attachment]
+    trust_remote_code: bool
+
+    @property
+    def layout(self) -> Layout:
+        return self.attachments[0].binding.layout
+
+    @property
+    def role(self) -> Role:
+        return shared_role([attachment.binding.adapter for attachment in self.attachments])
+
+    @property
+    def resized(self) -> dict[str, int]:
+        return {k: n for found in self.attachments for k, n in found.binding.resized.items()}
+
+
+def torch_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, FLOAT_NAMES[checkpoint.dtype])
+    return dtype
+
+
+@contextmanager
+def running(reference: Reference) -> Iterator[None]:
+    """The setting for loading and running models, which leaves the caller's own as it was."""
+    needed = 4 * sum(math.prod(found.shape) for found in reference.layout.parameters.values())
     if needed > (available := psutil.virtual_memory().available):
         raise InputError(
-            f"Running {checkpoint.label} in float32 takes {size(needed)} of memory, "
+            f"Running {reference.base.label} in float32 takes {size(needed)} of memory, "
             f"and {size(available)} is free.",
             hint="--quick checks the digests without running it.",
         )
+    try:
+        with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    except (AdapterctlError, MemoryError):
+        raise
+    except Exception as error:  # A model's own forward pass can raise anything.
+        raise InputError(
+            "transformers could not run the models.",
+            [f"{type(error).__name__}: {error}"],
+            "--quick checks the digests without running them.",
+        ) from error
 
 
 def load(
-    checkpoint: Checkpoint,
-    role: Role,
-    trust_remote_code: bool,
-    resized: dict[str, int] | None = None,
+    checkpoint: Checkpoint, reference: Reference, resize: bool = False
 ) -> tuple[Any, set[str]]:
     """The model, and the parameters that the checkpoint did not supply."""
-    found = model_class(checkpoint, role, trust_remote_code)
+    found = model_class(checkpoint, reference.role, reference.trust_remote_code)
     if found is None:
-        own_code = "auto_map" in checkpoint.config and not trust_remote_code
+        own_code = "auto_map" in checkpoint.config and not reference.trust_remote_code
         raise InputError(
             f"transformers does not know the architecture of {checkpoint.label}, so can't run it.",
             hint="Its own code runs with --trust-remote-code." if own_code else "Pass --quick.",
         )
     kind, config = found
-    if rows := (resized or {}).get("vocabulary"):
+    if resize and (rows := reference.resized.get("vocabulary")):
         config.get_text_config().vocab_size = rows
-    if labels := (resized or {}).get("labels"):
+    if resize and (labels := reference.resized.get("labels")):
         config.num_labels = labels
+    quantised = CONFIG_KEY in checkpoint.config
     torch.manual_seed(0)  # Whatever is missing then starts the same in every model.
     model, report = kind.from_pretrained(
         checkpoint.folder,
         config=config,
-        dtype=torch.float32,
+        dtype=torch_dtype(checkpoint) if quantised else torch.float32,
+        device_map="cpu" if quantised else None,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    if quantised:
+        from adapterctl.runtime.quantisation import decode_layers
+
+        decode_layers(model, torch_dtype(checkpoint))
+        torch.nn.Module.float(model)  # transformers' own `float` refuses, thinking it still packed.
     unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     return model.eval().requires_grad_(False), unfilled
 
 
-def complete(model: Any, unfilled: set[str], bindings: Sequence[Binding]) -> set[str]:
-    """Give the base the new heads and resized tables that it can't run without.
+def load_base(reference: Reference) -> tuple[Any, set[str]]:
+    """The base as training saw it, with the new heads and resized tables that it needs to run."""
+    base = reference.base
+    model, unfilled = load(base, reference, resize=True)
+    if reference.scheme and CONFIG_KEY not in base.config:
+        from adapterctl.runtime.quantisation import round_trip
 
-    Returns the parameters that are still unfilled.
-    """
-    state = model.state_dict()
-    filled = set()
-    for bound in (bound for binding in bindings for bound in binding.bound):
+        names = [name for name, found in reference.layout.parameters.items() if found.quantised]
+        round_trip(model, set(names) - unfilled, reference.scheme, torch_dtype(base))
+    state, filled = model.state_dict(), set()
+    for bound in (bound for found in reference.attachments for bound in found.binding.bound):
         if isinstance(bound.update, Replacement) and bound.place.parameter in unfilled:
             state[bound.place.parameter].copy_(to_torch(bound.update.tensor))
             filled.add(state[bound.place.parameter].data_ptr())
-    return {name for name in unfilled if name in state and state[name].data_ptr() not in filled}
+    return model, {n for n in unfilled if n in state and state[n].data_ptr() not in filled}

@@ -1,27 +1,24 @@
 """Judge a merged model against its adapter attached to the base. See docs/verify.md."""
 
 import gc
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from adapterctl.adapters.binding import shared_role
 from adapterctl.adapters.updates import Replacement
-from adapterctl.checkpoints.architectures import quietly
+from adapterctl.checkpoints.bitsandbytes import packed_weights
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.tensors import FLOAT_NAMES
-from adapterctl.errors import AdapterctlError, InputError, count, some
-from adapterctl.runtime import loading
-from adapterctl.runtime.attaching import Attachment, attach
+from adapterctl.errors import count, some
+from adapterctl.runtime import loading, noise
+from adapterctl.runtime.attaching import attach
+from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.probes import Probes, Response
 
 _STRENGTH_MARGIN = 0.25  # Half-way to a half-strength merge.
 _WHOLE_NOISE_FACTOR, _MODULE_NOISE_FACTOR = 3.0, 2.0
 _FLOAT32_NOISE = 2e-5  # Relative to the signal: two orders of summing the same products.
 _EFFECT_SLACK = 1e-3
-_JITTER_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,77 +30,53 @@ class Parity:
     problems: list[str]
 
 
-def measure(
-    base: Checkpoint,
-    attachments: Sequence[Attachment],
+def measure(reference: Reference, output: Checkpoint, unbiased: bool) -> Parity:
+    bindings = [attachment.binding for attachment in reference.attachments]
+    with loading.running(reference):
+        model, unused = loading.load_base(reference)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        probes = Probes(model, reference.base, bindings)
+        before = probes.run(model)
+        attach(model, reference.attachments)
+        attached = probes.run(model)
+        del model
+        gc.collect()
+
+        model, unfilled = loading.load(output, reference)
+        wrong = {name for name, t in model.state_dict().items() if t.shape != shapes.get(name)}
+        if lacking := sorted((unfilled | wrong) - unused):
+            return Parity(None, None, None, 0, [f"It loads without the right {some(lacking)}."])
+        merged = probes.run(model)
+        effects = {path: attached.modules[path] - before.modules[path] for path in before.modules}
+        _add_noise(model, reference, output, effects, unbiased)
+        jittered = probes.run(model)
+    bound = (
+        b for binding in bindings for b in binding.bound if not isinstance(b.update, Replacement)
+    )
+    return _judge(before, attached, merged, jittered, {b.place.module for b in bound})
+
+
+def _add_noise(
+    model: Any,
+    reference: Reference,
     output: Checkpoint,
+    effects: dict[str, torch.Tensor],
     unbiased: bool,
-    trust_remote_code: bool,
-) -> Parity:
-    loading.check_memory(base)
-    try:
-        with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return _measure(base, attachments, output, unbiased, trust_remote_code)
-    except (AdapterctlError, MemoryError):
-        raise
-    except Exception as error:  # A model's own forward pass can raise anything.
-        raise InputError(
-            f"transformers could not run {output.label} or its base.",
-            [f"{type(error).__name__}: {error}"],
-            "--quick checks the digests without running them.",
-        ) from error
-
-
-def _measure(
-    base: Checkpoint,
-    attachments: Sequence[Attachment],
-    output: Checkpoint,
-    unbiased: bool,
-    trust: bool,
-) -> Parity:
-    bindings = [attachment.binding for attachment in attachments]
-    role = shared_role([binding.adapter for binding in bindings])
-    resized = {counted: n for binding in bindings for counted, n in binding.resized.items()}
-    model, unfilled = loading.load(base, role, trust, resized)
-    unused = loading.complete(model, unfilled, bindings)
-    probes = Probes(model, base, bindings)
-    before = probes.run(model)
-    attach(model, attachments)
-    attached = probes.run(model)
-    shapes = {name: bindings[0].parameter(name).shape for name in bindings[0].layout.parameters}
-    del model
-    gc.collect()
-
-    model, unfilled = loading.load(output, role, trust)
-    wrong = {
-        n for n, t in model.state_dict().items() if resized and t.shape != shapes.get(n, t.shape)
-    }
-    if lacking := sorted((unfilled | wrong) - unused):
-        return Parity(None, None, None, 0, [f"It loads without the right {some(lacking)}."])
-    merged = probes.run(model)
-    bound = [bound for binding in bindings for bound in binding.bound]
-    # Changing the type rounds every weight; otherwise only the updated ones were rounded.
-    rounded = {b.place.parameter for b in bound} if output.dtype == base.dtype else set(shapes)
-    _jitter(model, rounded, output.dtype, unbiased)
-    trained = {
-        b.place.parameter.rpartition(".")[0] for b in bound if not isinstance(b.update, Replacement)
-    }
-    return _judge(before, attached, merged, probes.run(model), trained)
-
-
-def _jitter(model: Any, names: set[str], dtype: str, unbiased: bool) -> None:
-    """Move the weights at random, by as much as rounding to ``dtype`` does."""
-    kind = torch.finfo(getattr(torch, FLOAT_NAMES[dtype]))
-    spread = 2**0.5 if unbiased else 1.0  # Unbiased rounding has twice the variance.
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in names:
-            for values in parameter.data.view(-1).split(_JITTER_ELEMENTS):
-                binade = (
-                    (values.view(torch.int32) & 0x7F800000)
-                    .view(torch.float32)
-                    .clamp_(min=kind.tiny)
-                )
-                values.addcmul_(torch.rand_like(values).sub_(0.5), binade, value=kind.eps * spread)
+) -> None:
+    layout, base = reference.layout, reference.base
+    rounded = {b.place.parameter for found in reference.attachments for b in found.binding.bound}
+    packed = packed_weights(output)
+    if output.dtype != base.dtype and not packed:  # Then every weight was rounded.
+        rounded = set(layout.parameters)
+    for name, matrix in packed.items():
+        place = layout.place(f"{name}.weight") or layout.place(
+            f"{name.removeprefix(layout.prefix)}.weight"
+        )
+        on_levels = matrix.scheme == reference.scheme
+        if place and (place.module in effects or not on_levels):
+            effect = effects[place.module] if on_levels else None
+            noise.jitter_codes(model.get_submodule(place.module), matrix.scheme, effect)
+    noise.jitter_floats(model, rounded, loading.torch_dtype(output), unbiased)
 
 
 def _norm(values: torch.Tensor) -> float:
@@ -113,13 +86,13 @@ def _norm(values: torch.Tensor) -> float:
 def _allowed(
     before: torch.Tensor,
     attached: torch.Tensor,
-    noise: torch.Tensor,
+    jitter: torch.Tensor,
     factor: float,
     lost: float = 0,
 ) -> float:
     effect = _norm(attached - before)
     return (
-        factor * _norm(noise) + _FLOAT32_NOISE * _norm(attached) + (_EFFECT_SLACK + lost) * effect
+        factor * _norm(jitter) + _FLOAT32_NOISE * _norm(attached) + (_EFFECT_SLACK + lost) * effect
     )
 
 

@@ -41,7 +41,7 @@ class Probes:
         self._inputs = _model_inputs(model, base, trained[:_MOST_TRAINED_TOKENS], generator)
         self._calls: dict[str, tuple[Any, Any]] = {}
         hooks = []
-        for path in sorted({b.place.parameter.rpartition(".")[0] for b in bound} - {""}):
+        for path in sorted({b.place.module for b in bound} - {""}):
             module = model.get_submodule(path)
             if isinstance(module, STANDARD_LAYERS) and not _has_own_inputs(module):
                 probe = probe_input(module, generator)

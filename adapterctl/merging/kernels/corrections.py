@@ -20,6 +20,7 @@ from adapterctl.merging.kernels.intrinsics import (
     helper,
 )
 
+_CODES = {"U8": BYTES} | {dtype: found.pointer for dtype, found in FORMATS.items()}
 _LONGEST_NUMBER = 8  # In bytes. Longer ones come only from damaged data.
 
 
@@ -44,7 +45,7 @@ def _get(stream: Pointer, at: int, end: int) -> tuple[int, int]:
 
 
 def find(dtype: str) -> Any:
-    codes = FORMATS[dtype].pointer
+    codes = _CODES[dtype]
 
     @entry_point(codes, codes, INT, INT, INTEGERS, BYTES)
     def kernel(
@@ -78,7 +79,7 @@ def find(dtype: str) -> Any:
 
 
 def apply(dtype: str) -> Any:
-    @entry_point(FORMATS[dtype].pointer, INT, INT, INTEGERS, BYTES, INT)
+    @entry_point(_CODES[dtype], INT, INT, INTEGERS, BYTES, INT)
     def kernel(
         predicted: Pointer,
         count: int,

@@ -1,0 +1,98 @@
+"""Find the adapters and the base that an output is to be judged against."""
+
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.reading import read_adapter
+from adapterctl.adapters.records import read_recorded
+from adapterctl.api import inputs
+from adapterctl.api.unmerge import unmerge
+from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.checkpoints.fingerprints import fingerprint_of
+from adapterctl.errors import InputError, RefusedError, some
+from adapterctl.merging.bases import TrainedBase
+from adapterctl.merging.contributions import Ingredient, check
+from adapterctl.merging.quantised.route import Quantisation
+from adapterctl.outputs.receipts import Receipt
+from adapterctl.parallel import Workers
+
+if TYPE_CHECKING:
+    from adapterctl.runtime.loading import Reference
+
+
+def recorded_ingredients(folder: Path, receipt: Receipt, workers: Workers) -> list[Ingredient]:
+    def find(digest: str) -> Adapter:
+        if kept := read_recorded(folder, digest, workers):
+            return kept
+        place = inputs.last_place(digest)
+        if place and (found := read_adapter(place, workers)).digest == digest:
+            return found
+        raise InputError(
+            f"{folder} was merged with --no-undo, so it does not hold its adapter.",
+            hint="Give it with --adapter, or pass --quick.",
+        )
+
+    return [
+        Ingredient(
+            find(record.digest), record.weight, find(record.initial) if record.initial else None
+        )
+        for record in receipt.adapters
+    ]
+
+
+def recorded_base(
+    folder: Path, receipt: Receipt, given: Location | None, workers: Workers, cleanup: ExitStack
+) -> tuple[Checkpoint, Quantisation]:
+    """The base from where it was last seen, the undo or the Hub; and how the merge took it."""
+    found = _find_base(folder, receipt, given, workers, cleanup)
+    fingerprint, scheme = fingerprint_of(found, workers), receipt.trained_on
+    if fingerprint not in (receipt.base.fingerprint, receipt.restores):
+        raise RefusedError(f"{found.label} is not the base that {folder} was merged from.")
+    if scheme is None or fingerprint != receipt.base.fingerprint:  # The latter is decoded already.
+        return found, Quantisation(trained_on="none")
+    return found, Quantisation.trained_in(scheme)
+
+
+def _find_base(
+    folder: Path, receipt: Receipt, given: Location | None, workers: Workers, cleanup: ExitStack
+) -> Checkpoint:
+    wanted = receipt.base
+    if given is not None:
+        return open_checkpoint(given)
+    if place := inputs.last_place(wanted.fingerprint):
+        with suppress(InputError):
+            if fingerprint_of(found := open_checkpoint(place), workers) == wanted.fingerprint:
+                return found
+    if receipt.restores:
+        unmerge(folder, restored := scratch_folder(cleanup) / "base")
+        return open_checkpoint(restored)
+    if wanted.repository:
+        return open_checkpoint(f"{wanted.repository}@{wanted.revision}")
+    raise InputError(
+        f"{folder} has no undo data, and its base has moved.",
+        hint="Give it with --base, or pass --quick.",
+    )
+
+
+def scratch_folder(cleanup: ExitStack) -> Path:
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="adapterctl-")))
+
+
+def reference_for(
+    base: TrainedBase, ingredients: list[Ingredient], trust_remote_code: bool
+) -> "Reference":
+    checked = [check(base, ingredient) for ingredient in ingredients]
+    if problems := [problem for _, found in checked for problem in found]:
+        labels = some(ingredient.adapter.label for ingredient in ingredients)
+        raise InputError(f"Can't attach {labels} to {base.stored.label}.", problems)
+    from adapterctl.runtime.attaching import Attachment
+    from adapterctl.runtime.loading import Reference
+
+    attachments = [
+        Attachment(binding, ingredient.weight, ingredient.initial)
+        for (binding, _), ingredient in zip(checked, ingredients, strict=True)
+    ]
+    return Reference(base.stored, base.route.trained_on, attachments, trust_remote_code)

@@ -1,0 +1,1 @@
+"""Users' rows of text."""

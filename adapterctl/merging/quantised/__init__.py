@@ -1,0 +1,1 @@
+"""Merging with bitsandbytes weights: decoding them into the tile stream, and encoding it back."""

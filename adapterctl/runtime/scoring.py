@@ -1,0 +1,59 @@
+"""Score language models on a user's examples and on general text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+from adapterctl.data.rows import Example
+from adapterctl.errors import InputError
+
+_GENERAL_ROWS, _GENERAL_LENGTH = 6, 128
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    loss: float | None  # On the examples' completions and end tokens, in nats per token.
+    general: torch.Tensor  # Log-probabilities, (rows, length, vocabulary).
+
+    def divergence(self, other: "Scores") -> float:
+        """KL from these to the other's, in nats per token."""
+        return float((self.general.exp() * (self.general - other.general)).sum(-1).mean())
+
+
+class Scorer:
+    def __init__(self, tokenizer: Any, examples: Sequence[Example], longest: int | None) -> None:
+        wanted = _GENERAL_ROWS * _GENERAL_LENGTH
+        text = " ".join(" ".join(topics.values()).split()[: 2 * wanted])  # Python's own manual.
+        tokens = torch.tensor(tokenizer(text)["input_ids"][:wanted])
+        self._general = tokens.view(_GENERAL_ROWS, -1)[:, :longest]
+        self._examples = [_tokenise(tokenizer, example) for example in examples]
+        for number, (ids, _) in enumerate(self._examples, 1):
+            if longest and len(ids) > longest:
+                raise InputError(
+                    f"Row {number} has {len(ids):,} tokens; the model takes {longest:,}."
+                )
+
+    def score(self, model: Any) -> Scores:
+        total, count = 0.0, 0
+        for ids, start in self._examples:
+            logits = model(ids[None], use_cache=False).logits[0, start - 1 : -1]
+            total += float(torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum"))
+            count += len(logits)
+        general = model(self._general, use_cache=False).logits.log_softmax(-1)
+        return Scores(total / count if count else None, general)
+
+
+def _tokenise(tokenizer: Any, example: Example) -> tuple[torch.Tensor, int]:
+    """The tokens, and where the scored ones start."""
+    if isinstance(example.prompt, str):
+        prompt = tokenizer(example.prompt)["input_ids"]
+    else:
+        prompt = tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True)[
+            "input_ids"
+        ]
+    completion = tokenizer(example.completion, add_special_tokens=False)["input_ids"]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return torch.tensor(prompt + completion + end), max(len(prompt), 1)
