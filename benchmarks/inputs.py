@@ -34,7 +34,7 @@ def once(folder, make):
 
 
 def base(work, name):
-    """A Hub id, the same with ``:float16`` after it, or one of `SHAPED`."""
+    """A Hub id, the same with ``:float16`` or ``:nf4`` after it, or one of `SHAPED`."""
     if name in SHAPED:
         return once(work / name, lambda folder: write_shaped(SHAPED[name], folder))
     repository, _, variant = name.partition(":")
@@ -49,7 +49,17 @@ def base(work, name):
         config = json.loads((source / "config.json").read_text()) | {"torch_dtype": variant}
         (folder / "config.json").write_text(json.dumps(config))
 
-    return once(work / name.replace("/", "-").replace(":", "-"), convert)
+    def quantise(folder):
+        settings = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, quantization_config=settings, device_map="cpu"
+        )
+        model.save_pretrained(folder, save_original_format=False)
+
+    folder = work / name.replace("/", "-").replace(":", "-")
+    return once(folder, quantise if variant == "nf4" else convert)
 
 
 def write_shaped(config, folder):

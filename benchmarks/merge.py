@@ -26,6 +26,15 @@ adapter, base, output = sys.argv[1:]
 model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
 model.merge_and_unload().save_pretrained(output)
 """
+PEFT_QLORA = """
+import sys
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+adapter, base, output, dequantize = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(base, device_map="cpu")
+model = PeftModel.from_pretrained(model.dequantize() if dequantize else model, adapter)
+model.merge_and_unload().save_pretrained(output, save_original_format=False)
+"""
 PYTHON_CALL = "import sys, adapterctl; adapterctl.merge(sys.argv[1], sys.argv[3], base=sys.argv[2])"
 
 
@@ -33,6 +42,7 @@ class Bench:
     def __init__(self, work, name, rounds):
         self.work, self.name, self.rounds = work, name, rounds
         self.base = inputs.base(work, name)
+        self.floats = inputs.base(work, name.removesuffix(":nf4"))
         self.scratch = work / "scratch"
         self.output = self.scratch / "output"
         self.commands = {COPY: ["cp", "-rL", "--reflink=never", self.base, self.output]}
@@ -40,10 +50,10 @@ class Bench:
         self.undo = {}
 
     def adapter(self, rank=16, dora=False):
-        self.warm.add(folder := inputs.adapter(self.work, self.base, rank, dora))
+        self.warm.add(folder := inputs.adapter(self.work, self.floats, rank, dora))
         return folder
 
-    def script(self, label, script):
+    def script(self, label, script, *more):
         self.commands[label] = [
             sys.executable,
             "-c",
@@ -51,6 +61,7 @@ class Bench:
             self.adapter(),
             self.base,
             self.output,
+            *more,
         ]
 
     def merge(self, label, *options, **adapter):
@@ -60,7 +71,7 @@ class Bench:
         shutil.rmtree(kept := self.work / "merged", ignore_errors=True)
         done = subprocess.run([*command, "-o", kept, "--json"], check=True, capture_output=True)
         result = json.loads(done.stdout)
-        self.undo[label] = result["corrections_bytes"] / self.size()
+        self.undo[label] = (result["corrections_bytes"] or 0) / self.size()
         return kept
 
     def first_ever(self, label):
@@ -84,7 +95,7 @@ class Bench:
                 f"{found.seconds / timings[COPY].seconds:.2f}x",
                 f"{timings[PEFT].seconds / found.seconds:.1f}x" if beside_peft else "",
                 f"{found.megabytes:,.0f}",
-                f"{self.undo[label]:.2%}" if label in self.undo else "",
+                f"{self.undo[label]:.2%}" if self.undo.get(label) else "",
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -104,6 +115,20 @@ def variants(bench):
         bench.merge(f"rank {rank}", rank=rank)
     bench.merge("rank 16, unbiased", "--rounding", "unbiased")
     bench.merge("rank 16, DoRA", dora=True)
+    bench.merge("rank 16, --dequantize", "--dequantize")
+    bench.merge("rank 16, --requantize", "--requantize")
+
+
+def dequantised(bench):
+    bench.script(PEFT, PEFT_QLORA, "dequantize")
+    bench.merge("merge --dequantize", "--dequantize")
+    bench.first_ever("merge --dequantize")
+
+
+def requantised(bench):
+    bench.script(PEFT, PEFT_QLORA, "")
+    bench.merge("merge --requantize", "--requantize")
+    bench.first_ever("merge --requantize")
 
 
 def alone(bench):
@@ -113,6 +138,8 @@ def alone(bench):
 SUITES = {
     "headline": (LARGE, against_peft),
     "variants": (LARGE, variants),
+    "dequantize": (f"{LARGE}:nf4", dequantised),
+    "requantize": (f"{LARGE}:nf4", requantised),
     "float16": (f"{LARGE}:float16", alone),
     "8b": ("llama-8b-shape", alone),
     "moe": ("moe-1.4b-shape", against_peft),
@@ -123,7 +150,7 @@ SUITES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"Any of {', '.join(SUITES)}. Default: all.")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
     )

@@ -20,7 +20,7 @@ class Adapter:
     tensors: dict[str, Tensor]  # By repaired key.
     entries: list[Entry]
     files: dict[str, bytes] = field(default_factory=dict)  # Tokenizer, template and processor.
-    labels: dict[str, str] | None = None  # A classifier's id2label.
+    model_config: Json = field(default_factory=dict)  # A config.json beside it, for its labels.
     training: Training | None = None  # What is known of its base's quantisation.
     paths: list[Path] = field(default_factory=list)  # Everything that it was read from.
     repairs: list[str] = field(default_factory=list)

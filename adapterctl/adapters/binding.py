@@ -19,7 +19,9 @@ from adapterctl.adapters.updates import (
 )
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Layout, Parameter, Place, Role, layout_of
+from adapterctl.errors import InputError
 
+_HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HINTED = 3  # Finding the nearest name is slow, and a few show the pattern.
 _UNMERGEABLE_KINDS = {
     "grouped": "is a grouped convolution, whose weights can't hold the update",
@@ -54,21 +56,36 @@ class Binding:
         return replace(parameter, shape=tuple(shape))
 
 
-def shared_role(adapters: list[Adapter]) -> Role:
-    """The model class that several adapters go into. One that brings a head decides."""
-    return max(
-        adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries)
-    ).role
-
-
 def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: bool) -> Layout:
+    """The base's layout in the class that the adapters were trained in."""
     names = {entry.target for adapter in adapters for entry in adapter.entries}
-    return layout_of(base, shared_role(adapters), names, trust_remote_code)
+    # Of several, one that brings a head decides.
+    leader = max(adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries))
+    layout = layout_of(base, leader.role, names, trust_remote_code)
+
+    def fits(layout: Layout) -> bool:
+        return not any(_places(Binding(adapter, layout, []))[1] for adapter in adapters)
+
+    if leader.role.model_class or layout.architecture is None or fits(layout):
+        return layout
+    # Early configs name no class, and people give a task that has no head to keep theirs.
+    fitting: dict[str | None, tuple[str, Layout]] = {}
+    for task in (None, *_HEAD_TASKS):
+        if fits(other := layout_of(base, Role(task), names, trust_remote_code)):
+            if task is None:
+                return other
+            fitting.setdefault(other.architecture, (task, other))
+    if len(fitting) > 1:
+        raise InputError(
+            f"The head of {leader.label} fits {' and '.join(map(str, fitting))}.",
+            hint=f"Set task_type in its config to {' or '.join(t for t, _ in fitting.values())}.",
+        )
+    return next((other for _, other in fitting.values()), layout)
 
 
 def bind(adapter: Adapter, layout: Layout) -> Binding:
     binding = Binding(adapter, layout, [])
-    places = _places(binding)
+    places, _ = _places(binding)
     for entry in adapter.entries:
         if isinstance(entry.update, Replacement) and (place := places.get(entry.target)):
             parameter, shape = layout.parameters[place.parameter], entry.update.tensor.shape
@@ -89,7 +106,8 @@ def bind(adapter: Adapter, layout: Layout) -> Binding:
     return binding
 
 
-def _places(binding: Binding) -> dict[str, Place]:
+def _places(binding: Binding) -> tuple[dict[str, Place], bool]:
+    """Each target's place, and whether any has none. Notes the problems and repairs."""
     adapter, layout = binding.adapter, binding.layout
     targeted = defaultdict(list)  # By module, in the order that PEFT wraps them.
     for name in layout.parameters if adapter.config.get("target_parameters") else ():
@@ -124,7 +142,7 @@ def _places(binding: Binding) -> dict[str, Place]:
             f"Matched {len(renamed)} tensor names that the model spells differently, "
             f"such as {renamed[0]} to {places[renamed[0]].parameter}."
         )
-    return places
+    return places, len(places) < len(found)
 
 
 def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]:

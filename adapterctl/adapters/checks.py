@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Entry, Gain, LowRank, OnParameter, Shift
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import count, some
@@ -41,11 +42,18 @@ def of_effect(entries: list[Entry]) -> list[str]:
     return []
 
 
+def idle_factors(adapter: Adapter) -> str | None:
+    factors = [entry for entry in adapter.entries if isinstance(entry.update, LowRank)]
+    if factors and not any(map(changes_something, factors)):
+        return f"Every LoRA update of {adapter.label} is zero. Only its saved modules count."
+    return None
+
+
 def changes_something(entry: Entry) -> bool:
     match update := entry.update:
         case LowRank():
-            nonzero = update.scale and update.up.any() and update.down.any()
-            return bool(nonzero) or update.magnitude is not None
+            # DoRA's magnitudes start as the weights' own norms, and train when the factors do.
+            return bool(update.scale and update.up.any() and update.down.any())
         case OnParameter():
             return bool(update.up.any() and update.down.any())
         case Gain():

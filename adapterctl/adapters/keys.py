@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from adapterctl.errors import some
@@ -20,7 +20,9 @@ _NAMED = re.compile(
     r"(?P<before>.*\.(?:lora_(?:embedding_)?[ABE]|lora_magnitude_vector|ia3_l"
     r"|trainable_tokens_delta))\.(?!(?:weight|bias)$)(?P<name>[^.]+)(?P<after>\.weight|\.bias)?"
 )
-_SAVED_COPY = re.compile(r"(?P<before>.*)\.modules_to_save\.(?P<name>[^.]+)(?P<after>\..+)")
+_SAVED_COPY = re.compile(
+    r"(?P<before>.*)\.modules_to_save(\.(?P<name>(?!lora_|base_layer)[^.]+))?(?P<after>\..+)"
+)
 _DEFAULT = re.compile(r"(?P<before>.*)\.(?P<name>default)(?P<after>\.weight|\.bias)?")
 _TRAINING_STATE = re.compile(
     r"\.(original_module|ranknum|lora_velora_\w+|lora_monteclora_\w+)(\.|$)"
@@ -29,7 +31,7 @@ _TRAINING_STATE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Repaired:
-    keys: dict[str, str]  # As saved, to repaired.
+    keys: dict[str, str]  # As saved, to repaired. Second copies are left out.
     repairs: list[str]
     problems: list[str]
 
@@ -44,7 +46,7 @@ def prefixes(key: str) -> list[str]:
     return [key[: dot.start()] for dot in re.finditer(r"\.", key)][::-1]
 
 
-def repair(saved: Iterable[str]) -> Repaired:
+def repair(saved: Collection[str]) -> Repaired:
     keys = {}
     wrappers: Counter[str] = Counter()
     names: Counter[str] = Counter()
@@ -53,7 +55,12 @@ def repair(saved: Iterable[str]) -> Repaired:
         for wrapper, pattern in _WRAPPERS.items():
             key, removed = pattern.subn("", key)
             wrappers[wrapper] += bool(removed)
-        if found := _NAMED.fullmatch(key) or _SAVED_COPY.fullmatch(key) or _DEFAULT.fullmatch(key):
+        if _is_second_copy(original, saved):
+            continue
+        if found := _SAVED_COPY.fullmatch(key):
+            key = found["before"] + found["after"]
+            names.update(filter(None, [found["name"]]))
+        if found := _NAMED.fullmatch(key) or _DEFAULT.fullmatch(key):
             key = found["before"] + (found["after"] or "")
             names[found["name"]] += 1
         key = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)
@@ -74,3 +81,10 @@ def repair(saved: Iterable[str]) -> Repaired:
     elif twice := [key for key, n in Counter(keys.values()).items() if n > 1]:
         problems.append(f"It holds two tensors for {some(twice)}.")
     return Repaired(keys, repairs, problems)
+
+
+def _is_second_copy(key: str, saved: Collection[str]) -> bool:
+    """PEFT saves some of a saved module's tensors twice, and loads only the plain name."""
+    before, found, after = key.partition(".modules_to_save.")
+    plain = (f"{before}.{after}", f"{before}.{after.partition('.')[2]}")
+    return bool(found) and any(name in saved for name in plain)

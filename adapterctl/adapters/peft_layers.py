@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import importlib
+import logging
+import sys
 import threading
 from typing import Any
 
@@ -26,7 +29,22 @@ _PROBE_ROWS = 16
 STANDARD_LAYERS = (torch.nn.Linear, torch.nn.Embedding, Conv1D, *_CONVOLUTIONS.values())
 
 
+def import_bitsandbytes() -> None:
+    """PEFT imports it for every adapter. On some processors that fetches code from the Hub."""
+    if "bitsandbytes" in sys.modules:
+        return
+    kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
 def peft_config(config: Json, **changes: Any) -> Any:
+    import_bitsandbytes()
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(config["peft_type"])]
     fields = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     return kind(**{name: value for name, value in (config | changes).items() if name in fields})

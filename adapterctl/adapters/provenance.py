@@ -27,13 +27,12 @@ def is_evidence(name: str) -> bool:
     return name in (OWN_FILE, "README.md") or name.endswith((".yml", ".yaml"))
 
 
-def find(folder: Path, base: str | None) -> Training | None:
+def find(folder: Path, model_config: Json, base: str | None) -> Training | None:
     if (folder / OWN_FILE).is_file():
         return _own(folder / OWN_FILE)
-    if (folder / "config.json").is_file():
-        declared = read_object(folder / "config.json").get(CONFIG_KEY)
-        if isinstance(declared, dict) and (found := _from_settings(declared, "config.json")):
-            return found
+    declared = model_config.get(CONFIG_KEY)
+    if isinstance(declared, dict) and (found := _from_settings(declared, "config.json")):
+        return found
     texts = [*sorted(folder.glob("*.y*ml")), folder / "README.md"]
     for path in (path for path in texts if is_evidence(path.name) and path.is_file()):
         text = read_document(path).decode("utf-8-sig", errors="replace")

@@ -31,9 +31,8 @@ def read_adapter(reference: Location, workers: Workers, ignored: Collection[str]
     if mlx.recognises(config):
         config, tensors = mlx.as_peft(config, tensors, str(found.config))
         settings.validate(config, str(found.config))
-    labels = None
-    if (model_config := found.config.with_name(files.CONFIG)).is_file():
-        labels = read_object(model_config).get("id2label")
+    beside = found.config.with_name(files.CONFIG)
+    model_config = read_object(beside) if beside.is_file() else {}
     adapter = assemble(
         os.fspath(reference),
         settings.without(config, ignored),
@@ -44,10 +43,10 @@ def read_adapter(reference: Location, workers: Workers, ignored: Collection[str]
     if Stamp.of(shard.path) != shard.stamp:
         raise InputError(f"{shard.path} changed while it was being read. Is it still training?")
     paths = [found.config.parent, found.config, found.weights]
-    training = provenance.find(found.config.parent, config.get("base_model_name_or_path"))
-    return replace(
-        adapter, paths=paths, training=training, labels=labels if isinstance(labels, dict) else None
+    training = provenance.find(
+        found.config.parent, model_config, config.get("base_model_name_or_path")
     )
+    return replace(adapter, paths=paths, training=training, model_config=model_config)
 
 
 def assemble(
@@ -64,7 +63,9 @@ def assemble(
     method = config["peft_type"]
     repaired = keys.repair(saved)
     tensors, digests, problems = {}, {}, list(repaired.problems)
-    for key, (tensor, digest, fault) in zip(saved, workers.map(load, saved), strict=True):
+    for key, (tensor, digest, fault) in zip(
+        repaired.keys, workers.map(load, repaired.keys), strict=True
+    ):
         name = repaired.keys[key]
         tensors[name], digests[name] = tensor, digest
         problems += filter(None, [fault])

@@ -80,7 +80,7 @@ def compare_bases(
     trust_remote_code: bool = False,
     threads: int | None = None,
 ) -> Comparison:
-    """Merge an adapter, or that of a merged folder, in each way, and run each result on ``data``."""
+    """Merge an adapter, or a merged folder's, in each way, and run each result on ``data``."""
     flags = Quantisation(True, False, trained_on, None, block_size, double_quant)
     with inputs.io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
         examples = read_examples(Path(data)) if data is not None else []

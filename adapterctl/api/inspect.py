@@ -92,7 +92,7 @@ def inspect(
         digest=found.digest,
         kind=_kind(found),
         base=found.base,
-        trained_on=trained_on or (found.training and str(found.training.scheme or "none")),
+        trained_on=trained_on or (str(found.training.scheme or "none") if found.training else None),
         task=found.role.task,
         ranks=sorted({m.rank for m in modules if m.rank is not None} or _numbers(found, "r")),
         alphas=sorted(

@@ -24,7 +24,11 @@ from adapterctl.errors import InputError
 _AUTO_CLASSES = {  # By PEFT's task_type, in order of preference.
     "CAUSAL_LM": ("AutoModelForCausalLM", "AutoModelForImageTextToText"),
     "SEQ_2_SEQ_LM": ("AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq"),
-    "SEQ_CLS": ("AutoModelForSequenceClassification", "AutoModelForImageClassification"),
+    "SEQ_CLS": (
+        "AutoModelForSequenceClassification",
+        "AutoModelForImageClassification",
+        "AutoModelForAudioClassification",
+    ),
     "TOKEN_CLS": ("AutoModelForTokenClassification",),
     "QUESTION_ANS": ("AutoModelForQuestionAnswering",),
     "FEATURE_EXTRACTION": ("AutoModel",),
@@ -101,8 +105,9 @@ def describe(base: Checkpoint, role: Role, names: list[str], trust_remote_code: 
         architecture=type(model).__name__,
         parameters=parameters,
         places=places,
+        role=role,
         ties=dict(model.all_tied_weights_keys),
-        has_head=model.base_model is not model,
+        has_head=model.base_model is not model or "For" in type(model).__name__,
         prefix=f"{model.base_model_prefix}." if bare else "",
         embedding=next((f"{n}.weight" for n, m in model.named_modules() if m is embedding), None),
         flag_unties=not varied.all_tied_weights_keys,

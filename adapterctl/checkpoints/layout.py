@@ -112,6 +112,7 @@ class Layout:
     parameters: dict[str, Parameter]  # In the model's order.
     places: dict[str, Place]  # For the checkpoint's names, and the others that were asked about.
     ties: dict[str, str] = field(default_factory=dict)  # Alias to source.
+    role: Role = Role()  # The one that picked the class.
     has_head: bool = False
     prefix: str = ""  # Set when the checkpoint is a bare body: "transformer.", say.
     embedding: str | None = None
@@ -145,12 +146,15 @@ def from_headers(base: Checkpoint, architecture: str | None, needs_code: bool = 
             return Parameter(shape, "other")
         if architecture is None:
             return Parameter(shape, "unknown")
+        if name == "model.embed_tokens.weight":
+            return Parameter(shape, "embedding")
         return Parameter(shape, "linear", quantised=name.startswith(_BLOCKS))
 
     parameters = {name: parameter(name, tensor.shape) for name, tensor in base.tensors.items()}
-    return Layout(
-        architecture, parameters, {n: Place(n) for n in parameters}, needs_code=needs_code
-    )
+    places = {name: Place(name) for name in parameters}
+    if architecture and (embedding := parameters.get("model.embed_tokens.weight")):
+        parameters.setdefault("lm_head.weight", Parameter(embedding.shape, "linear"))
+    return Layout(architecture, parameters, places, needs_code=needs_code)
 
 
 def _is_plain(base: Checkpoint, role: Role, names: Collection[str]) -> bool:
@@ -192,4 +196,6 @@ def _restore(known: dict[str, Any]) -> Layout:
         for name, found in known["parameters"].items()
     }
     places = {name: Place(**found) for name, found in known["places"].items()}
-    return replace(Layout(**known), parameters=parameters, places=places)
+    return replace(
+        Layout(**known), parameters=parameters, places=places, role=Role(**known["role"])
+    )

@@ -82,14 +82,16 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     if writer.undoer:
         writer.undoer.finish()
     before = _identify(base, writer.base_digests, started, workers)
+    total = sum(writer.retention.values(), Retention())
     if writer.shards.fingerprint() == before:
+        if not total.wanted:
+            raise InputError("The adapter changes nothing: every update is zero. Was it trained?")
         raise RefusedError(
             "The merge changed no weight: rounding erased the whole update.",
             hint="Pass --rounding unbiased, or write a finer type.",
         )
     stored = plan.trained.stored
     identity = before if base is stored else fingerprints.fingerprint_of(stored, workers)
-    total = sum(writer.retention.values(), Retention())
     stage.seal(receipt := _receipt(job, identity, before, total, writer.shards, stage))
     return Written(
         receipt, writer.retention, writer.undoer.corrections_bytes if writer.undoer else 0

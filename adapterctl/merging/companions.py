@@ -1,6 +1,5 @@
-"""The files that go with the merged weights: the config, the tokenizer and the rest."""
+"""The files that go with the merged weights: the tokenizer, the config and the rest."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,51 +7,15 @@ from adapterctl.adapters import folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import Json, parse_object, read_document, render
 from adapterctl.errors import InputError, some
-from adapterctl.merging.inventory import Inventory
+from adapterctl.merging.configs import text_section
 
 Files = dict[str, Path | bytes]
 """By name: the base's own file, or other content."""
 
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _GENERATION = "generation_config.json"
-
-
-def edited_config(
-    base: Checkpoint, inventory: Inventory, dtype: str, untie: bool, labels: dict[str, str] | None
-) -> Json:
-    config = copy.deepcopy(base.config)
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if dtype != base.dtype:
-        sections = [config, *(value for value in config.values() if isinstance(value, dict))]
-        if not {"dtype", "torch_dtype"} & config.keys():
-            config["torch_dtype"] = None
-        for section in sections:
-            for key in ("dtype", "torch_dtype"):
-                if key in section and (section is config or section[key] in FLOAT_NAMES.values()):
-                    section[key] = FLOAT_NAMES[dtype]
-    if inventory.architecture:
-        config["architectures"] = [inventory.architecture]
-    if untie:
-        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
-    if rows := inventory.resized.get("vocabulary"):
-        text["vocab_size"] = rows
-        config |= {"vocab_size": rows} if "vocab_size" in config else {}
-    if number := inventory.resized.get("labels"):
-        _set_labels(config, number, labels)
-    return config
-
-
-def _set_labels(config: Json, number: int, saved: dict[str, str] | None) -> None:
-    known = [names for names in (saved, config.get("id2label")) if names and len(names) == number]
-    names = known[0] if known else {str(index): f"LABEL_{index}" for index in range(number)}
-    if names != config.get("id2label"):
-        config["id2label"] = names
-        config["label2id"] = {str(name): index for index, name in enumerate(names.values())}
-    for key in {"num_labels", "_num_labels"} & config.keys():
-        config[key] = number
 
 
 def output_files(
@@ -73,8 +36,9 @@ def output_files(
     result = {name: file for name, file in own.items() if name in saved or name not in shadowing}
     result |= differing
     notes = [f"Took {some(differing, 8)} from the adapter."] if differing else []
-    if differing.keys() & {_TOKENIZER, _TOKENIZER_CONFIG}:
+    if differing:
         notes += _reconcile(own, result, config)
+    notes += _set_padding(result, config)
     if base.config and config != base.config:
         result[files.CONFIG] = render(config)
     return result, notes
@@ -103,7 +67,7 @@ def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
     ):
         result[folders.TEMPLATES[0]] = template.encode()
     ids = _added_tokens(result)
-    rows = (config.get("text_config") or config).get("vocab_size")
+    rows = text_section(config).get("vocab_size")
     highest = max(ids.values(), default=0)
     if (
         isinstance(rows, int)
@@ -125,12 +89,28 @@ def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
     return notes
 
 
+def _set_padding(result: Files, config: Json) -> list[str]:
+    """A decoder's classifier takes no batch until its config says which token is padding."""
+    classifies = "ForSequenceClassification" in str(config.get("architectures"))
+    if not classifies or text_section(config).get("pad_token_id") is not None:
+        return []
+    token = _content(_document(result, _TOKENIZER_CONFIG).get("pad_token"))
+    if (found := _added_tokens(result).get(token)) is None:
+        return []
+    text_section(config)["pad_token_id"] = found
+    return [f"Set pad_token_id to the tokenizer's {token}."]
+
+
 def _added_tokens(found: Files) -> dict[str, int]:
-    match _document(found, _TOKENIZER).get("added_tokens"):
-        case list(tokens):
-            valid = [t for t in tokens if isinstance(t, dict) and isinstance(t.get("id"), int)]
-            return {_content(token): token["id"] for token in valid}
-    return {}
+    """Their ids, from wherever a fast or a slow tokenizer keeps them."""
+    ids = _document(found, "added_tokens.json")
+    listed = _document(found, _TOKENIZER).get("added_tokens")
+    if isinstance(listed, list):
+        ids |= {_content(token): token.get("id") for token in listed if isinstance(token, dict)}
+    numbered = _document(found, _TOKENIZER_CONFIG).get("added_tokens_decoder")
+    if isinstance(numbered, dict):
+        ids |= {_content(token): int(n) for n, token in numbered.items() if n.isdecimal()}
+    return {token: number for token, number in ids.items() if isinstance(number, int)}
 
 
 def _content(token: Any) -> str:

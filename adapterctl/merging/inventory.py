@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from adapterctl.adapters.checks import changes_something
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.checkpoints.tensors import BITS, FLOAT_NAMES, Tensor
@@ -36,9 +37,15 @@ class _Taker:
         self.contributions = contributions
         self.result = Inventory()
         self.changes: dict[str, list[Change]] = {}
+        present = {
+            *layout.ties,
+            *(p.parameter for n, p in layout.places.items() if n in base.tensors),
+        }
         for by in contributions:
             for bound in by.binding.bound:
-                self.changes.setdefault(bound.place.parameter, []).append(Change(by, bound))
+                # A zero update needs no weight, such as the pooler that a bare body went without.
+                if bound.place.parameter in present or changes_something(bound.entry):
+                    self.changes.setdefault(bound.place.parameter, []).append(Change(by, bound))
         self.slots: dict[str, list[str]] = defaultdict(list)  # Each parameter's stored names.
         for name in base.tensors:
             if place := layout.places.get(name):
@@ -49,8 +56,8 @@ class _Taker:
         stored = {parameter: self.base.tensors[names[0]] for parameter, names in self.slots.items()}
         tied = {*self.layout.ties, *self.layout.ties.values()}
         groups = ties.groups(self.layout, stored) if tied & self.changes.keys() else []
-        for group in groups:
-            ties.share(group, self.changes, self.layout.embedding)
+        if tied & self.changes.keys():
+            ties.share(self.layout, groups, self.changes)
         for name, tensor in self.base.tensors.items():
             place = self.layout.places.get(name)
             if step := self._step(name, tensor, place):
@@ -148,5 +155,6 @@ class _Taker:
             self.result.problems.append(
                 f"{layout.architecture} needs {some(missing)}, which it does not find in the base. "
                 "Training started them at random and they were never saved, so its result is "
-                "lost. Train again with their modules in modules_to_save."
+                "lost. Train again with their modules in modules_to_save. If it was "
+                "trained with no head, set its task_type to FEATURE_EXTRACTION."
             )

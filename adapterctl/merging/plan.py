@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from adapterctl.adapters import checks
 from adapterctl.checkpoints import bitsandbytes as bnb
 from adapterctl.checkpoints import sharding
 from adapterctl.checkpoints.checkpoint import Checkpoint
@@ -10,8 +11,9 @@ from adapterctl.checkpoints.headers import Shaped
 from adapterctl.checkpoints.layout import Layout
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import InputError, some
-from adapterctl.merging import companions
+from adapterctl.merging import companions, configs
 from adapterctl.merging.bases import TrainedBase
+from adapterctl.merging.changes import Contribution
 from adapterctl.merging.contributions import Ingredient, contribute
 from adapterctl.merging.inventory import Inventory, take_inventory
 from adapterctl.merging.quantised import repacking
@@ -56,9 +58,9 @@ def plan_merge(
     dtype = dtype or base.dtype
     adapters = [ingredient.adapter for ingredient in ingredients]
     inventory, repairs = _inventory(trained, ingredients, dtype, workers)
-    labels = next((adapter.labels for adapter in adapters if adapter.labels), None)
+    saved = next((adapter.model_config for adapter in adapters if adapter.model_config), {})
     untie = inventory.untied and layout.flag_unties
-    config = companions.edited_config(base, inventory, dtype, untie, labels)
+    config = configs.edited_config(base, inventory, dtype, untie, saved)
     steps = inventory.steps
     packed: dict[str, PackedStep] = {}
     if route.output:
@@ -73,7 +75,11 @@ def plan_merge(
         shards = sharding.like(base, tensors, inventory.prefix)
     else:
         shards = sharding.by_size(base, tensors, max_shard_size)
-    notes = [*filter(None, [route.note]), *_notes(base, layout, inventory), *file_notes]
+    notes = [
+        *filter(None, [route.note, *map(checks.idle_factors, adapters)]),
+        *_notes(base, layout, inventory),
+        *file_notes,
+    ]
     return MergePlan(
         trained,
         base,
@@ -111,15 +117,15 @@ def _inventory(
     if problems:
         labels = some(ingredient.adapter.label for ingredient in ingredients)
         raise InputError(
-            f"Can't merge {labels} into {base.label}.", problems, _hint(layout, problems)
+            f"Can't merge {labels} into {base.label}.", problems, _hint(layout, contributions)
         )
     return inventory, repairs
 
 
-def _hint(layout: Layout, problems: list[str]) -> str:
+def _hint(layout: Layout, contributions: list[Contribution]) -> str:
     if layout.needs_code:
         return "The model's class is in its own code, which runs only with --trust-remote-code."
-    if any("in the base" in problem for problem in problems):
+    if any(contribution.binding.problems for contribution in contributions):
         return "If it was trained on another model, give that one as --base."
     return ""
 

@@ -21,27 +21,25 @@ def groups(layout: Layout, stored: Mapping[str, Tensor]) -> list[list[str]]:
     return [[source, *aliases] for source, aliases in found.items()]
 
 
-def share(group: list[str], changes: dict[str, list[Change]], embedding: str | None) -> None:
-    """Give each member the changes that reached it through the shared tensor in training.
+def share(layout: Layout, tied: list[list[str]], changes: dict[str, list[Change]]) -> None:
+    """Give each weight the changes that reached it through another one in training.
 
     LoRA wraps one module and so changes only that one. A saved base weight is loaded into the
-    shared tensor, and PEFT carries trained tokens from the embedding to whatever is tied to it.
+    shared tensor. PEFT carries trained tokens from the embedding to every weight that the class
+    declares tied to it, even one that loading left apart.
     """
-    own = {member: list(changes.get(member, ())) for member in group}
-    for giver in group:
-        for change in own[giver]:
-            if not _spreads(change, from_embedding=giver == embedding):
-                continue
-            for taker in group:
-                if taker != giver and not any(_shields(c, change) for c in own[taker]):
+    own = {name: list(found) for name, found in changes.items()}
+    source = layout.ties.get(layout.embedding or "", layout.embedding)
+    declared = [n for n in layout.parameters if source in (n, layout.ties.get(n))]
+    for giver, given in own.items():
+        for change in given:
+            update = change.bound.update
+            takers = declared if isinstance(update, Rows) and giver == layout.embedding else []
+            if isinstance(update, Replacement) and not update.own_copy:
+                takers = next((group for group in tied if giver in group), [])
+            for taker in takers:
+                if taker != giver and not any(_shields(c, change) for c in own.get(taker, ())):
                     changes.setdefault(taker, []).append(change)
-
-
-def _spreads(change: Change, from_embedding: bool) -> bool:
-    update = change.bound.update
-    if isinstance(update, Replacement):
-        return not update.own_copy
-    return isinstance(update, Rows) and from_embedding
 
 
 def _shields(held: Change, offered: Change) -> bool:

@@ -55,7 +55,7 @@ class Disk:
         self._in_flight = threading.Semaphore(_SPARE_BUFFERS)
         self._lock = threading.Lock()
         self._files: list[BlockFile] = []
-        self._error: OSError | None = None
+        self._error: Exception | None = None
         self._dirty: set[Path] = set()
         self._closed = threading.Event()
         self._flusher = threading.Thread(target=self._flush, name="adapterctl-flush", daemon=True)
@@ -147,7 +147,7 @@ class Disk:
             with file.turn:
                 _write_at(file.path, file.flags, buffer[first:last], origin + first)
             self._dirty.add(file.path)
-        except OSError as error:
+        except Exception as error:  # Nobody waits on this job, so nobody else would see it.
             self._error = error
         finally:
             self._free.put(buffer)

@@ -201,10 +201,11 @@ def _state(adapter: Adapter, handed: list[Bound]) -> dict[str, torch.Tensor]:
         else:
             depth = update.depth if isinstance(update, OnParameter) else 0
             modules[bound.entry.module] = bound.place.module + ".base_layer" * depth
+    whole = {e.target for e in adapter.entries if isinstance(e.update, Replacement)}
     for key, tensor in adapter.tensors.items():
         if key.startswith("base_model."):  # Shared by all modules.
             state[key] = to_torch(tensor)
-        elif not (keys.is_leftover(key) or BASE_KEY.fullmatch(key)) and (
+        elif not (key in whole or keys.is_leftover(key) or BASE_KEY.fullmatch(key)) and (
             old := next((prefix for prefix in keys.prefixes(key) if prefix in modules), None)
         ):
             state[PEFT_PREFIX + modules[old] + key.removeprefix(old)] = to_torch(tensor)

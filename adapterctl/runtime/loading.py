@@ -9,13 +9,12 @@ from typing import Any
 import psutil
 import torch
 
-from adapterctl.adapters.binding import shared_role
-from adapterctl.adapters.peft_layers import to_torch
+from adapterctl.adapters.peft_layers import import_bitsandbytes, to_torch
 from adapterctl.adapters.updates import Replacement
 from adapterctl.checkpoints.architectures import model_class, quietly
-from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Scheme
+from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Scheme, packed_weights
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.layout import Layout, Role
+from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import AdapterctlError, InputError, size
 from adapterctl.runtime.attaching import Attachment
@@ -33,10 +32,6 @@ class Reference:
     @property
     def layout(self) -> Layout:
         return self.attachments[0].binding.layout
-
-    @property
-    def role(self) -> Role:
-        return shared_role([attachment.binding.adapter for attachment in self.attachments])
 
     @property
     def resized(self) -> dict[str, int]:
@@ -58,6 +53,7 @@ def running(reference: Reference) -> Iterator[None]:
             f"and {size(available)} is free.",
             hint="--quick checks the digests without running it.",
         )
+    import_bitsandbytes()
     try:
         with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
@@ -72,10 +68,10 @@ def running(reference: Reference) -> Iterator[None]:
 
 
 def load(
-    checkpoint: Checkpoint, reference: Reference, resize: bool = False
+    checkpoint: Checkpoint, reference: Reference, is_base: bool = False
 ) -> tuple[Any, set[str]]:
     """The model, and the parameters that the checkpoint did not supply."""
-    found = model_class(checkpoint, reference.role, reference.trust_remote_code)
+    found = model_class(checkpoint, reference.layout.role, reference.trust_remote_code)
     if found is None:
         own_code = "auto_map" in checkpoint.config and not reference.trust_remote_code
         raise InputError(
@@ -83,11 +79,16 @@ def load(
             hint="Its own code runs with --trust-remote-code." if own_code else "Pass --quick.",
         )
     kind, config = found
-    if resize and (rows := reference.resized.get("vocabulary")):
-        config.get_text_config().vocab_size = rows
-    if resize and (labels := reference.resized.get("labels")):
-        config.num_labels = labels
     quantised = CONFIG_KEY in checkpoint.config
+    if is_base and (labels := reference.resized.get("labels")):
+        config.num_labels = labels
+    if is_base and quantised:  # transformers can't start a new head in a quantised layer.
+        packed = {reference.layout.place(f"{name}.weight") for name in packed_weights(checkpoint)}
+        config.quantization_config["llm_int8_skip_modules"] = [
+            Place(name).module
+            for name, found in reference.layout.parameters.items()
+            if found.kind in ("linear", "transposed") and Place(name) not in packed
+        ]
     torch.manual_seed(0)  # Whatever is missing then starts the same in every model.
     model, report = kind.from_pretrained(
         checkpoint.folder,
@@ -109,7 +110,13 @@ def load(
 def load_base(reference: Reference) -> tuple[Any, set[str]]:
     """The base as training saw it, with the new heads and resized tables that it needs to run."""
     base = reference.base
-    model, unfilled = load(base, reference, resize=True)
+    model, unfilled = load(base, reference, is_base=True)
+    rows = reference.resized.get("vocabulary")
+    if rows and rows != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        unfilled |= {
+            n for n, p in reference.layout.parameters.items() if p.sized_by == "vocabulary"
+        }
     if reference.scheme and CONFIG_KEY not in base.config:
         from adapterctl.runtime.quantisation import round_trip
 

@@ -32,6 +32,7 @@ class Parity:
 
 def measure(reference: Reference, output: Checkpoint, unbiased: bool) -> Parity:
     bindings = [attachment.binding for attachment in reference.attachments]
+    layout = reference.layout
     with loading.running(reference):
         model, unused = loading.load_base(reference)
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -44,8 +45,14 @@ def measure(reference: Reference, output: Checkpoint, unbiased: bool) -> Parity:
 
         model, unfilled = loading.load(output, reference)
         wrong = {name for name, t in model.state_dict().items() if t.shape != shapes.get(name)}
-        if lacking := sorted((unfilled | wrong) - unused):
+        # A bare body may lack a pooler that nothing uses. A new head may lack nothing.
+        new_head = layout.has_head and layout.architecture not in _classes(reference.base)
+        excused = set() if new_head else unused
+        if lacking := sorted((unfilled | wrong) - excused):
             return Parity(None, None, None, 0, [f"It loads without the right {some(lacking)}."])
+        if layout.has_head and layout.architecture not in _classes(output):
+            problem = f"Its config's architectures lack {layout.architecture}."
+            return Parity(None, None, None, 0, [problem])
         merged = probes.run(model)
         effects = {path: attached.modules[path] - before.modules[path] for path in before.modules}
         _add_noise(model, reference, output, effects, unbiased)
@@ -54,6 +61,10 @@ def measure(reference: Reference, output: Checkpoint, unbiased: bool) -> Parity:
         b for binding in bindings for b in binding.bound if not isinstance(b.update, Replacement)
     )
     return _judge(before, attached, merged, jittered, {b.place.module for b in bound})
+
+
+def _classes(checkpoint: Checkpoint) -> list[str]:
+    return list(checkpoint.config.get("architectures") or ())
 
 
 def _add_noise(

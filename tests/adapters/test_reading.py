@@ -240,3 +240,16 @@ def test_any_config_gives_a_plan_or_a_clear_error(changes, matrices, adapter, tm
             folder, folder.parent / "out", base=matrices.folder, dry_run=True
         )
         assert planned.tensors["updated"] == 2
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
+        peft.LoHaConfig(target_modules=["q_proj"]),
+    ],
+    ids=["dora", "loha"],
+)
+def test_an_untrained_adapter_of_any_method_is_refused(config, llama, tmp_path, out):
+    with pytest.raises(adapterctl.InputError, match="changes nothing"):
+        adapterctl.merge(llama.train(tmp_path / "adapter", config, size=0).folder, out)

@@ -152,3 +152,10 @@ def test_pickled_bases_and_adapters_merge_to_safetensors(llama, tmp_path, out):
     assert adapterctl.unmerge(out, tmp_path / "restored").fingerprint == result.base_fingerprint
     restored = tensors_of(tmp_path / "restored")
     assert all(torch.equal(t, restored[name]) for name, t in llama.load().state_dict().items())
+
+
+def test_a_slow_tokenizers_new_tokens_need_embeddings_too(llama, tmp_path, out):
+    trained = llama.train(tmp_path / "adapter")
+    write(trained.folder, {"added_tokens.json": json.dumps({"<ent>": VOCABULARY})})
+    with pytest.raises(adapterctl.InputError, match="save_embedding_layers"):
+        adapterctl.merge(trained.folder, out)

@@ -1,10 +1,19 @@
 import json
+import shutil
 
+import peft
 import pytest
 import transformers as tf
 
 import adapterctl
-from tests.support.files import WEIGHTS, edit_tensors, read_json, tensors_of
+from tests.support.files import (
+    WEIGHTS,
+    edit_json,
+    edit_tensors,
+    read_json,
+    rename_tensors,
+    tensors_of,
+)
 from tests.support.zoo import Tiny
 
 TASKS = {
@@ -96,3 +105,80 @@ def test_a_vocabulary_that_only_one_table_follows_is_an_error(tiny, tmp_path, ou
     edit_tensors(trained.folder / WEIGHTS, lambda t: t.pop("base_model.model.lm_head.weight"))
     with pytest.raises(adapterctl.InputError, match=r"lm_head\.weight was not saved"):
         adapterctl.merge(trained.folder, out)
+
+
+@pytest.mark.parametrize("task", ["SEQ_CLS", "TOKEN_CLS"])
+def test_a_head_beside_trained_biases_which_peft_saves_twice(task, tiny, tmp_path, out):
+    base = tiny("roberta")
+    base.assert_merges(train_head(base, tmp_path / "adapter", task, bias="all"), out)
+
+
+def test_biases_saved_before_peft_had_base_layers(tiny, tmp_path, out):
+    base = tiny("bert")
+    trained = base.train(tmp_path / "adapter", bias="lora_only")
+    rename_tensors(trained.folder / WEIGHTS, lambda key: key.replace(".base_layer", ""))
+    base.assert_merges(trained, out)
+
+
+@pytest.mark.parametrize("task", [None, "SEQ_CLS"])
+def test_an_audio_classifier_needs_its_whole_head(task, tiny, tmp_path, out):
+    base = tiny("whisper")
+
+    def train(folder, saved):
+        model = base.load(model_class=tf.WhisperForAudioClassification, num_labels=4)
+        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=saved)
+        peft.get_peft_model(model, config).save_pretrained(folder)
+        edit_tensors(folder / WEIGHTS, lambda t: {k: v + 0.01 for k, v in t.items()})
+        if task:
+            edit_json(folder / "adapter_config.json", task_type=task, auto_mapping=None)
+        return folder
+
+    with pytest.raises(adapterctl.InputError, match=r"projector\.weight"):
+        adapterctl.merge(train(tmp_path / "partial", ["classifier"]), out)
+    adapterctl.merge(train(tmp_path / "whole", ["classifier", "projector"]), out)
+    assert read_json(out / "config.json")["architectures"] == ["WhisperForAudioClassification"]
+    assert adapterctl.verify(out).passed
+
+
+def test_an_early_config_that_names_no_class_is_known_by_its_head(tmp_path, out):
+    base = Tiny("vit", tmp_path / "base", model_class="ViTModel")
+    model = base.load(None, tf.ViTForImageClassification, num_labels=3)
+    trained = base.train(tmp_path / "adapter", model=model, modules_to_save=["classifier"])
+    edit_json(trained.folder / "adapter_config.json", auto_mapping=None)
+    base.assert_merges(trained, out)
+
+
+def test_a_head_that_fits_two_classes_asks_for_the_task(tmp_path, out):
+    base = Tiny("bert", tmp_path / "base", model_class="BertModel")
+    trained = train_head(base, tmp_path / "adapter", "SEQ_CLS")
+    edit_json(trained.folder / "adapter_config.json", task_type=None)
+    with pytest.raises(adapterctl.InputError, match="SEQ_CLS or TOKEN_CLS"):
+        adapterctl.merge(trained.folder, out)
+
+
+def test_an_idle_update_on_a_pooler_that_the_base_lacks_is_no_obstacle(tiny, tmp_path, out):
+    base = tiny("roberta")
+    model = base.load(model_class=tf.RobertaModel)
+    trained = base.train(tmp_path / "adapter", model=model, target_modules=["dense"])
+    with pytest.raises(adapterctl.InputError, match="pooler"):
+        adapterctl.merge(trained.folder, out)
+    edit_tensors(
+        trained.folder / WEIGHTS, lambda t: t["base_model.model.pooler.dense.lora_B.weight"].zero_()
+    )
+    adapterctl.merge(trained.folder, out)
+    assert base.logits(base.load(out, tf.RobertaModel)).allclose(trained.logits, atol=1e-4)
+
+
+def test_another_task_does_not_inherit_the_old_labels(tmp_path, out):
+    names = {"id2label": {0: "O", 1: "B", 2: "I"}}
+    base = Tiny("gpt2", tmp_path / "base", model_class="GPT2ForTokenClassification", **names)
+    trained = train_head(base, tmp_path / "adapter", "SEQ_CLS")
+    padding = {"pad_token": "<pad>", "added_tokens_decoder": {"2": {"content": "<pad>"}}}
+    (trained.folder / "tokenizer_config.json").write_text(json.dumps(padding))
+    adapterctl.merge(trained.folder, out)
+    config = read_json(out / "config.json")
+    assert (config["id2label"]["0"], config["pad_token_id"]) == ("LABEL_0", 2)
+    shutil.rmtree(out / ".adapterctl")
+    edit_json(out / "config.json", architectures=["GPT2LMHeadModel"])
+    with pytest.raises(adapterctl.VerificationError, match="architectures"):
+        adapterctl.verify(out, adapters=trained.folder)

@@ -98,7 +98,7 @@ def test_an_adapter_is_never_merged_twice(matrices, adapter, tmp_path, refusal):
 @pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "mxfp4"])
 def test_a_quantised_base(method, matrices, adapter, refusal):
     edit_json(matrices.folder / "config.json", quantization_config={"quant_method": method})
-    assert f"quantised ({method})" in refusal(adapter)
+    assert f"is quantised ({method})" in refusal(adapter)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])

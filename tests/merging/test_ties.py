@@ -52,10 +52,28 @@ def test_trained_rows_are_exact_and_the_rest_untouched(tmp_path, out):
     assert torch.equal(tensors_of(out)[EMBEDDING], wanted)
 
 
-@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens", "q"]])
-def test_a_head_that_is_stored_apart_stays_apart_as_in_flan_t5(targets, tmp_path, out):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "q"]},
+        {"trainable_token_indices": [9, 5]},
+    ],
+    ids=str,
+)
+def test_a_head_that_is_stored_apart_stays_apart_as_in_flan_t5(settings, tmp_path, out):
     base = Tiny("t5", tmp_path / "base")
     edit_json(base.folder / "config.json", tie_word_embeddings=False)
     head = {HEAD: torch.randn(72, 32, generator=torch.Generator().manual_seed(0))}
     edit_tensors(base.folder / "model.safetensors", lambda tensors: tensors.update(head))
-    base.assert_merges(base.train(tmp_path / "adapter", target_modules=targets), out)
+    base.assert_merges(base.train(tmp_path / "adapter", **settings), out)
+
+
+def test_a_grown_vocabulary_on_a_base_that_stores_both_names(tmp_path, out):
+    base = Tiny("llama", tmp_path / "base")
+    edit_tensors(
+        base.folder / "model.safetensors", lambda t: t.update({HEAD: t[EMBEDDING].clone()})
+    )
+    model = base.load()
+    model.resize_token_embeddings(80, mean_resizing=False)
+    base.assert_merges(base.train(tmp_path / "adapter", model=model), out)
