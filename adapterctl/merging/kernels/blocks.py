@@ -12,6 +12,7 @@ from numpy import float32 as f32
 from numpy import uint32 as u32
 
 from adapterctl.merging.kernels.floats import FORMATS, dither
+from adapterctl.merging.kernels.geometry import STRIP
 from adapterctl.merging.kernels.intrinsics import (
     BYTES,
     FLOATS,
@@ -20,13 +21,15 @@ from adapterctl.merging.kernels.intrinsics import (
     Pointer,
     entry_point,
     helper,
+    pick,
+    stack_floats,
     tally,
 )
 from adapterctl.merging.kernels.levels import FOUR_BIT
 
 _WORDS = types.CPointer(types.uint32)
+bits = FORMATS["F32"].encode
 _RUN = (INT, INT, INT)  # first, count, block
-_SUMMED_TOGETHER = 4096
 
 
 @helper
@@ -37,6 +40,15 @@ def _blocks(first: int, count: int, block: int) -> range:
 @helper
 def _elements(index: int, first: int, count: int, block: int) -> range:
     return range(max(index * block - first, 0), min((index + 1) * block - first, count))
+
+
+@helper
+def _spread(scales: Pointer, first: int, count: int, block: int, each: Pointer) -> None:
+    """A scale for each element. A block alone is too short a loop to vectorise well."""
+    for index in _blocks(first, count, block):
+        value = scales[index]
+        for at in _elements(index, first, count, block):
+            each[at] = value
 
 
 def unpack() -> Any:
@@ -70,7 +82,7 @@ def scale(dtype: str, int8: bool) -> Any:
 
 
 def largest(dtype: str) -> Any:
-    read, bits = FORMATS[dtype].decode, FORMATS["F32"].encode
+    read = FORMATS[dtype].decode
 
     @entry_point(FORMATS[dtype].pointer, _WORDS, *_RUN)
     def kernel(values: Pointer, scales: Pointer, first: int, count: int, block: int) -> int:
@@ -88,38 +100,50 @@ def largest(dtype: str) -> Any:
 def encode(dtype: str, kind: str, unbiased: bool) -> Any:
     read, int8 = FORMATS[dtype].decode, kind == "int8"
     levels = np.sort(FOUR_BIT.get(kind, FOUR_BIT["nf4"]))
-    # Unbiased rounding moves each threshold to a random point between its two levels.
-    thresholds = levels[:-1].copy() if unbiased else (levels[:-1] + levels[1:]) / f32(2)
-    gaps = np.diff(levels)
+    edges = levels[1:].copy() if unbiased else (levels[:-1] + levels[1:]) / f32(2)
+
+    @helper
+    def code(value: f32, chance: f32) -> int:
+        if int8:
+            whole = np.floor(value + chance) if unbiased else np.rint(value)
+            return np.int32(min(max(whole, f32(-127)), f32(127)))
+        # A binary search, spelt as selections: a table look-up would not vectorise.
+        first = edges[7]
+        a = value > first
+        second = pick(a, edges[11], edges[3])
+        b = value > second
+        third = pick(a, pick(b, edges[13], edges[9]), pick(b, edges[5], edges[1]))
+        c = value > third
+        upper = pick(b, pick(c, edges[14], edges[12]), pick(c, edges[10], edges[8]))
+        lower = pick(b, pick(c, edges[6], edges[4]), pick(c, edges[2], edges[0]))
+        fourth = pick(a, upper, lower)
+        d = value > fourth
+        rank = u32(u32(a) * u32(8) + u32(b) * u32(4) + u32(c) * u32(2) + u32(d))
+        if not unbiased:
+            return rank
+        below = pick(d, fourth, pick(c, third, pick(b, second, pick(a, first, f32(-1)))))
+        above = pick(d, pick(c, pick(b, pick(a, f32(np.inf), first), second), third), fourth)
+        return u32(rank + u32(value > below + chance * (above - below)))
 
     @entry_point(FORMATS[dtype].pointer, FLOATS, *_RUN, INT, BYTES)
     def kernel(
         values: Pointer,
-        scales: Pointer,
+        reciprocals: Pointer,  # Of the scales.
         first: int,
         count: int,
         block: int,
         start: int,
         out: Pointer,  # A byte each: the int8 code, or the level's rank from the lowest.
     ) -> int:
-        for index in _blocks(first, count, block):
-            factor = f32(1) / scales[index] if abs(scales[index]) > f32(1e-36) else f32(0)
-            factor *= f32(127) if int8 else f32(1)
-            for at in _elements(index, first, count, block):
-                value = read(values[at]) * factor
+        factors = stack_floats()
+        for strip in _blocks(0, count, STRIP):
+            done, length = strip * STRIP, min(count - strip * STRIP, STRIP)
+            _spread(reciprocals, first + done, length, block, factors)
+            for at in range(length):
                 # Never so near 0 or 1 that float32's own error could move an unchanged weight.
-                chance = f32(np.int32(u32(dither(u32(start), at) >> u32(18)) | u32(1))) * f32(
-                    2.0**-14
-                )
-                if int8:
-                    whole = np.floor(value + chance) if unbiased else np.rint(value)
-                    out[at] = np.int32(min(max(whole, f32(-127)), f32(127)))
-                else:
-                    rank = np.int32(0)
-                    for k in range(15):
-                        moved = chance * gaps[k] if unbiased else f32(0)
-                        rank = np.int32(rank + np.int32(value > thresholds[k] + moved))
-                    out[at] = rank
+                odd = u32(u32(dither(u32(start + done), at) >> u32(18)) | u32(1))
+                chance = f32(np.int32(odd)) * f32(2.0**-14)
+                out[done + at] = code(read(values[done + at]) * factors[at], chance)
         return 0
 
     return kernel
@@ -155,9 +179,9 @@ def compare(source: str, dtype: str) -> Any:
     )
     def kernel(base: Pointer, ideal: Pointer, decoded: Pointer, count: int, sums: Pointer) -> int:
         """Add to the sums of `Retention`, for what the new codes really decode to."""
-        for index in _blocks(0, count, _SUMMED_TOGETHER):
+        for index in _blocks(0, count, STRIP):
             along = wanted = missed = f32(0)
-            for at in _elements(index, 0, count, _SUMMED_TOGETHER):
+            for at in _elements(index, 0, count, STRIP):
                 weight = read(base[at])
                 update = ideal[at] - weight
                 moved = decode(decoded[at]) - decode(encode(weight))

@@ -8,3 +8,6 @@ ROW_BLOCK = 4
 
 MASK_BITS = 64
 """Elements that are compared together when looking for corrections."""
+
+STRIP = 2048
+"""Elements of a quantised matrix that are worked on together."""

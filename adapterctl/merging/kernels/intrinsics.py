@@ -8,7 +8,7 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_jitable, register_model
 
-from adapterctl.merging.kernels.geometry import LANES, MASK_BITS
+from adapterctl.merging.kernels.geometry import LANES, MASK_BITS, STRIP
 
 Pointer = Any
 Lanes = Any
@@ -113,6 +113,26 @@ def to_half(_: Any, value: Any) -> Lowered:
         return builder.zext(code, ir.IntType(32))
 
     return types.uint32(types.float32), lower
+
+
+@intrinsic
+def pick(_: Any, condition: Any, yes: Any, no: Any) -> Lowered:
+    """``yes if condition else no``, never as a branch."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(*values)
+
+    return types.float32(types.boolean, types.float32, types.float32), lower
+
+
+@intrinsic
+def stack_floats(_: Any) -> Lowered:
+    """Room for `STRIP` floats, which stay in the fastest cache and alias nothing."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.FloatType(), size=STRIP)
+
+    return FLOATS(), lower
 
 
 @intrinsic

@@ -13,14 +13,16 @@ from adapterctl.checkpoints.tensors import BITS, Bytes, Float32Array, Reader, Sh
 from adapterctl.errors import InputError
 from adapterctl.merging.kernels.levels import FOUR_BIT
 from adapterctl.merging.kernels.native import kernel
-from adapterctl.merging.tiles import TILE_ELEMENTS, scratch
+from adapterctl.merging.tiles import scratch
+
+_AT_A_TIME = 1 << 17  # So that the unscaled levels are still in the cache when they are scaled.
 
 
 def scales_of(packed: Packed) -> Float32Array:
     parts = packed.parts
     if packed.scheme.double:
         outer = np.repeat(parts[bnb.NESTED_SCALES].values(), bnb.NESTED_BLOCK_SIZE)[: packed.blocks]
-        inner = parts[bnb.NESTED_LEVELS].values()[parts[bnb.SCALES].bytes()]
+        inner = parts[bnb.NESTED_LEVELS].values().take(parts[bnb.SCALES].bytes())
         scales: Float32Array = inner * outer + np.float32(packed.offset)
     else:
         scales = parts[bnb.ROW_SCALES if packed.scheme.kind == "int8" else bnb.SCALES].values()
@@ -42,8 +44,8 @@ def decode(
 ) -> None:
     """Fill ``out`` with elements from ``first`` on. ``read`` gives the codes."""
     int8, width = packed.scheme.kind == "int8", BITS[dtype] // 8
-    for done in range(0, len(out) // width, TILE_ELEMENTS):
-        at, count = first + done, min(len(out) // width - done, TILE_ELEMENTS)
+    for done in range(0, len(out) // width, _AT_A_TIME):
+        at, count = first + done, min(len(out) // width - done, _AT_A_TIME)
         if int8:
             read(levels := scratch("codes", count), at)
         else:

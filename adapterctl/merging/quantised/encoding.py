@@ -57,7 +57,9 @@ class Encoder:
     """Turns runs of values, in order, into codes for the given scales."""
 
     def __init__(self, like: Packed, scales: Float32Array, seed: int | None) -> None:
-        self._like, self._scales, self._seed = like, scales, seed
+        self._like, self._seed = like, seed
+        self._factors = np.divide(1, scales, np.zeros_like(scales), where=np.abs(scales) > 1e-36)
+        self._factors *= 127 if like.scheme.kind == "int8" else 1
         self.codes = np.zeros(like.parts[bnb.CODES].nbytes, np.uint8)
 
     def add(self, run: Run, dtype: str) -> None:
@@ -65,7 +67,7 @@ class Encoder:
         out = self.codes[first:] if kind == "int8" else scratch("ranks", count)
         encode = kernel("blocks.encode", dtype, kind, self._seed is not None)
         start = ((self._seed or 0) + first) & 0xFFFFFFFF
-        encode(values, self._scales, first, count, self._like.block, start, out)
+        encode(values, self._factors, first, count, self._like.block, start, out)
         if kind != "int8":
             kernel("blocks.pack", kind)(out, first, count, self.codes)
 
