@@ -36,7 +36,7 @@ def find(folder: Path, model_config: Json, base: str | None) -> Training | None:
     texts = [*sorted(folder.glob("*.y*ml")), folder / "README.md"]
     for path in (path for path in texts if is_evidence(path.name) and path.is_file()):
         text = read_document(path).decode("utf-8-sig", errors="replace")
-        if found := _from_settings(dict(_SETTING.findall(text)), path.name):
+        if found := _from_settings(dict(_SETTING.findall(text.replace("\r", "\n"))), path.name):
             return found
     if base and _UNSLOTH.search(base):
         return Training(Scheme(), "its base's name")

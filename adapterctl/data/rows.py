@@ -1,5 +1,6 @@
 """Read examples from a JSON Lines file."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def read_examples(path: Path) -> list[Example]:
         raise InputError(f"{path} is not UTF-8: {error.reason} at byte {error.start}.") from error
     examples = [
         _example(parse_object(line.encode(), where := f"{path}, line {number},"), where)
-        for number, line in enumerate(text.split("\n"), 1)
+        for number, line in enumerate(io.StringIO(text, newline=None), 1)
         if line.strip()
     ]
     if not examples:

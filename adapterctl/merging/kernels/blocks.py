@@ -103,7 +103,7 @@ def encode(dtype: str, kind: str, unbiased: bool) -> Any:
     edges = levels[1:].copy() if unbiased else (levels[:-1] + levels[1:]) / f32(2)
 
     @helper
-    def code(value: f32, chance: f32) -> int:
+    def code(value: f32, chance: f32) -> np.integer:
         if int8:
             whole = np.floor(value + chance) if unbiased else np.rint(value)
             return np.int32(min(max(whole, f32(-127)), f32(127)))

@@ -39,7 +39,7 @@ def load(base, folder, settings=None, model_class=None, **options):
 def weights(model):
     """Each linear layer's weight as bitsandbytes decodes it, as (out, in)."""
     layers = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-    return {f"{n}.weight": dequantize_module_weight(m).float() for n, m in layers.items()}
+    return {f"{n}.weight": dequantize_module_weight(m).detach().float() for n, m in layers.items()}
 
 
 class Qlora:
