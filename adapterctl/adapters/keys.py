@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from adapterctl.checkpoints.bitsandbytes import ROW_SCALES, SCALES
 from adapterctl.errors import some
 
 PEFT_PREFIX = "base_model.model."
@@ -31,7 +32,7 @@ _TRAINING_STATE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Repaired:
-    keys: dict[str, str]  # As saved, to repaired. Second copies are left out.
+    keys: dict[str, str]  # As saved, to repaired. Mere copies are left out.
     repairs: list[str]
     problems: list[str]
 
@@ -55,7 +56,7 @@ def repair(saved: Collection[str]) -> Repaired:
         for wrapper, pattern in _WRAPPERS.items():
             key, removed = pattern.subn("", key)
             wrappers[wrapper] += bool(removed)
-        if _is_second_copy(original, saved):
+        if _is_second_copy(original, saved) or _is_frozen_and_packed(original, saved):
             continue
         if found := _SAVED_COPY.fullmatch(key):
             key = found["before"] + found["after"]
@@ -88,3 +89,10 @@ def _is_second_copy(key: str, saved: Collection[str]) -> bool:
     before, found, after = key.partition(".modules_to_save.")
     plain = (f"{before}.{after}", f"{before}.{after.partition('.')[2]}")
     return bool(found) and any(name in saved for name in plain)
+
+
+def _is_frozen_and_packed(key: str, saved: Collection[str]) -> bool:
+    """For LoRA on a quantised head, PEFT saves the head too. Nothing can train packed weights."""
+    module, found, part = key.partition(".base_layer.")
+    scales = (f"{module}.base_layer.{name}" for name in (SCALES, ROW_SCALES))
+    return bool(found) and part != "bias" and any(name in saved for name in scales)

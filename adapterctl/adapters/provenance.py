@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Scheme
+from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Kind, Scheme
 from adapterctl.documents import Json, read_document, read_object
 from adapterctl.errors import InputError, UsageError
 
@@ -12,8 +12,10 @@ OWN_FILE = "adapterctl.json"
 """Holds ``{"trained_on": {"kind": "nf4", "block_size": 64, "double": true}}``, or null there."""
 
 # A line of a model card's list, or of YAML. A commented one does not match.
-_SETTING = re.compile(r"^[ \t]*(?:- )?(\w+):[ \t]*[\"']?([^\s#\"']*)", re.MULTILINE)
-_UNSLOTH = re.compile(r"(?<!unsloth)-bnb-4bit$", re.IGNORECASE)
+_SETTING = re.compile(r"^[ \t]*(?:- )?(\w+):([^\n#]*)", re.MULTILINE)
+_PREQUANTISED = re.compile(r"(-unsloth)?-bnb-4bit$", re.IGNORECASE)
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+_DEFAULT_SKIPS = ("none", "null", "[lm_head]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,16 +32,17 @@ def is_evidence(name: str) -> bool:
 def find(folder: Path, model_config: Json, base: str | None) -> Training | None:
     if (folder / OWN_FILE).is_file():
         return _own(folder / OWN_FILE)
+    if base and (named := _PREQUANTISED.search(base)):
+        # Unsloth's dynamic models leave layers of their own choosing unquantised.
+        return Training(Scheme(), "its base's name", skips=bool(named[1]))
     declared = model_config.get(CONFIG_KEY)
     if isinstance(declared, dict) and (found := _from_settings(declared, "config.json")):
         return found
-    texts = [*sorted(folder.glob("*.y*ml")), folder / "README.md"]
-    for path in (path for path in texts if is_evidence(path.name) and path.is_file()):
-        text = read_document(path).decode("utf-8-sig", errors="replace")
-        if found := _from_settings(dict(_SETTING.findall(text.replace("\r", "\n"))), path.name):
-            return found
-    if base and _UNSLOTH.search(base):
-        return Training(Scheme(), "its base's name")
+    for path in (*sorted(folder.glob("*.y*ml")), folder / "README.md"):
+        if is_evidence(path.name) and path.is_file():
+            text = read_document(path).decode("utf-8-sig", errors="replace").replace("\r", "\n")
+            if found := _from_settings(dict(_SETTING.findall(text)), path.name):
+                return found
     return None
 
 
@@ -54,21 +57,17 @@ def _own(path: Path) -> Training | None:
 
 
 def _from_settings(settings: Json, source: str) -> Training | None:
-    def text(name: str, default: str = "") -> str:
-        return str(settings.get(name, default)).lower()
-
-    def flag(name: str, default: bool = False) -> bool:
-        return text(name, str(default)) in ("true", "yes")
-
-    axolotl = "adapter" in settings and "base_model" in settings
-    if not (axolotl or {"load_in_4bit", "load_in_8bit"} & settings.keys()):
+    values = {name: re.sub(r"[\s\"']", "", str(value)).lower() for name, value in settings.items()}
+    flags = {name: _FLAGS[value] for name, value in values.items() if value in _FLAGS}
+    axolotl = "base_model" in values and values.get("adapter") in ("lora", "qlora")
+    if not (axolotl or {"load_in_4bit", "load_in_8bit"} & flags.keys()):
         return None
-    skips = text("llm_int8_skip_modules", "none") not in ("none", "null")
-    if flag("load_in_8bit"):
+    skips = values.get("llm_int8_skip_modules", "none") not in _DEFAULT_SKIPS
+    if flags.get("load_in_8bit"):
         return Training(Scheme("int8"), source, skips)
-    if not flag("load_in_4bit"):
+    if not flags.get("load_in_4bit", values.get("adapter") == "qlora"):
         return Training(None, source)
-    # Axolotl's defaults are not transformers'.
-    kind = text("bnb_4bit_quant_type", "nf4" if axolotl else "fp4")
-    double = flag("bnb_4bit_use_double_quant", axolotl)
-    return Training(Scheme("fp4" if kind == "fp4" else "nf4", double=double), source, skips)
+    # transformers always writes the type out. Trainers that leave it out default to NF4.
+    kind: Kind = "fp4" if values.get("bnb_4bit_quant_type") == "fp4" else "nf4"
+    double = flags.get("bnb_4bit_use_double_quant", flags.get("use_bnb_nested_quant", axolotl))
+    return Training(Scheme(kind, double=double), source, skips)

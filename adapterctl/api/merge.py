@@ -105,6 +105,12 @@ def merge(
         )
         inherited = _refuse_repeats(checkpoint, ingredients)
         trained = as_trained(checkpoint, [i.adapter for i in ingredients], flags, trust_remote_code)
+        if inherited and trained.route.quantises_base and not (trained_on or dequantize):
+            raise RefusedError(
+                f"Quantising {checkpoint.label} would erase the adapters that it already holds.",
+                hint="Merge them all into their base in one command, or pass --no-dequantize. "
+                "If this one was trained on top of that merge, pass --trained-on.",
+            )
         plan = plan_merge(trained, ingredients, workers, dtype=wanted, max_shard_size=limit)
         plan, chosen, estimate = choice.settle(plan, rounding, workers)
         job = exporter.Job(plan, chosen, undo, undo and not plan.undo_obstacle, inherited)
@@ -197,8 +203,12 @@ def _finished(
 
 
 def _advice(job: exporter.Job, total: Retention) -> Iterator[str]:
-    if total.kept is not None and total.kept < choice.ENOUGH_KEPT and job.rounding == "nearest":
-        yield f"Only {total.kept:.0%} of the update survived. --rounding unbiased keeps it."
+    if (
+        total.kept is not None
+        and abs(total.kept - 1) > 1 - choice.ENOUGH_KEPT
+        and job.rounding == "nearest"
+    ):
+        yield f"{total.kept:.0%} of the update survived. --rounding unbiased keeps it whole."
     if (total.error or 0) <= 1:
         return
     if job.plan.packed:

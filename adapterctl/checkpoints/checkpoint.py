@@ -75,6 +75,10 @@ class Checkpoint:
     @cached_property
     def dtype(self) -> str:
         """The float type that most of its bytes are in."""
+        if "quantization_config" in self.config:  # Its codes and scales would outweigh the rest.
+            declared = self.config.get("dtype") or self.config.get("torch_dtype")
+            if found := [dtype for dtype, name in FLOAT_NAMES.items() if name == declared]:
+                return found[0]
         sizes = Counter(dict.fromkeys(FLOAT_NAMES, 0))
         for tensor in self.tensors.values():
             if tensor.dtype in sizes:

@@ -20,6 +20,10 @@ def settle(
     """The plan with what the sample worked out, the rounding, and what nearest would keep."""
     if asked != "auto":
         return plan, asked, None
+    reformatted = any(job.grid is None and job.step.is_updated for job in plan.packed.values())
+    if reformatted and plan.trained.route.trained_on:
+        # Decoded weights lie on a few levels, so in any new format nearest moves them as one.
+        return plan, "unbiased", None
     every = plan.steps | {name: job.step for name, job in plan.packed.items()}
     updated = sorted(name for name, step in every.items() if step.is_updated)
     count = min(len(updated), _SAMPLED_TENSORS)

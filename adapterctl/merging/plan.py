@@ -39,8 +39,9 @@ class MergePlan:
     @property
     def undo_obstacle(self) -> str | None:
         route, order = self.trained.route, list(FLOAT_NAMES)
-        if route.output and not (route.packed and route.output == route.trained_on):
-            return f"{route.output} is not the format that the base is stored in"
+        if route.output:
+            same = route.packed and route.output == route.trained_on
+            return None if same else f"{route.output} is not the format that the base is stored in"
         if order.index(self.dtype) < order.index(self.base.dtype):
             return f"{FLOAT_NAMES[self.dtype]} is narrower than {FLOAT_NAMES[self.base.dtype]}"
         return None

@@ -28,6 +28,8 @@ class Scorer:
         wanted = _GENERAL_ROWS * _GENERAL_LENGTH
         text = " ".join(" ".join(topics.values()).split()[: 2 * wanted])  # Python's own manual.
         tokens = torch.tensor(tokenizer(text)["input_ids"][:wanted])
+        if len(tokens) < wanted:
+            raise InputError("Neither the base nor the adapter has a tokenizer to read text with.")
         self._general = tokens.view(_GENERAL_ROWS, -1)[:, :longest]
         self._examples = [_tokenise(tokenizer, example) for example in examples]
         for number, (ids, _) in enumerate(self._examples, 1):

@@ -67,7 +67,7 @@ def run(job: PackedStep, seed: int | None) -> tuple[Packed | None, Retention]:
 
 def sample(job: PackedStep) -> Retention:
     """An estimate of what the nearest codes keep."""
-    if job.grid is None:  # Its weights are not on a level to begin with, so none snaps back.
+    if job.grid is None:  # Original weights lie anywhere between levels, so none snaps back.
         return Retention()
     rows, factor = stream.sample_rows(job.like.shape[0])
     step = gains.resolve(replace(job.step, dtype="F32"))

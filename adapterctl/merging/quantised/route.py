@@ -1,10 +1,11 @@
 """Decide which weights an adapter is merged into, and in what form they are written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.provenance import Training
 from adapterctl.checkpoints import bitsandbytes as bnb
 from adapterctl.checkpoints.bitsandbytes import Kind, Packed, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
@@ -24,12 +25,25 @@ class Quantisation:
 
     @classmethod
     def trained_in(cls, scheme: Scheme) -> "Quantisation":
+        if scheme.kind == "int8":
+            return cls(trained_on="int8")
         return cls(trained_on=scheme.kind, block_size=scheme.block_size, double_quant=scheme.double)
 
+    @property
+    def has_format(self) -> bool:
+        return (self.quant_type, self.block_size, self.double_quant) != (None, None, None)
+
     def applied_to(self, scheme: Scheme, kind: Kind | None) -> Scheme:
-        scheme = Scheme() if scheme.kind == "int8" and kind not in (None, "int8") else scheme
-        changes = {"kind": kind, "block_size": self.block_size, "double": self.double_quant}
-        return replace(scheme, **{k: v for k, v in changes.items() if v is not None})  # type: ignore[arg-type]
+        kind = kind or scheme.kind
+        if kind == "int8":
+            if self.block_size is not None or self.double_quant:
+                raise UsageError("int8 has a scale for each row, so it takes no 4-bit settings.")
+            return Scheme(kind)
+        scheme = Scheme() if scheme.kind == "int8" else scheme
+        block_size = scheme.block_size if self.block_size is None else self.block_size
+        return Scheme(
+            kind, block_size, scheme.double if self.double_quant is None else self.double_quant
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +65,20 @@ def choose(base: Checkpoint, adapters: Sequence[Adapter], flags: Quantisation) -
             hint="Nothing can be added to packed weights. Give its 16-bit original as --base.",
         )
     if packed := bnb.packed_weights(base):
-        return _from_quantised(base, packed, flags)
+        return _from_quantised(base, packed, adapters, flags)
     scheme, note = _training(adapters, flags)
-    if flags.dequantize is False:
-        scheme, note = None, "Merged into the original weights, as asked."
-    output = flags.applied_to(scheme or Scheme(), flags.quant_type) if flags.requantize else None
-    formatted = (flags.quant_type, flags.block_size, flags.double_quant) != (None, None, None)
-    if formatted and not (scheme or output):
+    if flags.requantize:
+        return Route({}, scheme, flags.applied_to(scheme or Scheme(), flags.quant_type), note)
+    if flags.has_format and scheme is None:
         raise UsageError("The quantisation's format goes with --dequantize or --requantize.")
-    return Route({}, scheme, output, note)
+    if scheme and flags.quant_type not in (None, scheme.kind):
+        raise UsageError("--quant-type differs from --trained-on, so it needs --requantize.")
+    return Route({}, scheme, None, note)
 
 
-def _from_quantised(base: Checkpoint, packed: dict[str, Packed], flags: Quantisation) -> Route:
+def _from_quantised(
+    base: Checkpoint, packed: dict[str, Packed], adapters: Sequence[Adapter], flags: Quantisation
+) -> Route:
     scheme = next(iter(packed.values())).scheme
     if flags.dequantize is False or flags.trained_on not in (None, scheme.kind):
         raise InputError(
@@ -73,38 +89,55 @@ def _from_quantised(base: Checkpoint, packed: dict[str, Packed], flags: Quantisa
     if wanted != scheme and not flags.requantize:
         raise UsageError(f"{base.label} is {scheme}. Another format needs --requantize.")
     note = f"Merged into the decoded weights of the {scheme} base."
+    for found in (adapter.training for adapter in adapters if adapter.training):
+        if found.scheme is None or found.scheme.kind != scheme.kind:
+            note += f" Training used {found.scheme or '16-bit weights'}, says {found.source}."
     return Route(packed, scheme, wanted if flags.requantize else None, note)
 
 
 def _training(adapters: Sequence[Adapter], flags: Quantisation) -> tuple[Scheme | None, str]:
     """What a 16-bit base was quantised to in training, and how that is known."""
-    if flags.trained_on == "none":
-        if flags.dequantize:
-            raise UsageError("--dequantize contradicts --trained-on none.")
-        return None, ""
+    if flags.trained_on == "none" and flags.dequantize:
+        raise UsageError("With --trained-on none there is nothing to dequantise.")
+    if flags.trained_on == "none" or flags.dequantize is False:
+        return None, "Merged into the original weights, as asked."
+    record = _record(adapters, strict=flags.trained_on is None)
+    recorded = record.scheme if record else None
+    if (
+        record
+        and recorded
+        and flags.trained_on is None
+        and (flags.requantize or not flags.has_format)
+    ):
+        scheme, why = recorded, f"as in training, says {record.source}"
+    elif recorded or flags.trained_on or flags.dequantize:
+        scheme = flags.applied_to(recorded or Scheme(), flags.trained_on or flags.quant_type)
+        why = "as asked"
+    elif record:
+        return None, f"It was trained on weights that were not quantised, says {record.source}."
+    elif flags.requantize:
+        scheme = flags.applied_to(Scheme(), flags.quant_type)
+        why = "assuming that training did. If not, pass --trained-on"
+    else:
+        return (
+            None,
+            "Assumed that it was trained on these weights. For QLoRA, pass --trained-on nf4.",
+        )
+    return scheme, f"Quantised the base to {scheme} and decoded it first, {why}."
+
+
+def _record(adapters: Sequence[Adapter], strict: bool) -> Training | None:
+    """``strict`` refuses records that can't be followed."""
     known = {adapter.training.scheme: adapter.training for adapter in adapters if adapter.training}
-    told = flags.trained_on is not None or flags.dequantize is False
-    if len(known) > 1 and not told:
+    if strict and len(known) > 1:
         raise InputError(
             f"The adapters' bases differed: {some(str(s or '16-bit') for s in known)}.",
             hint="Choose one with --trained-on.",
         )
-    training = next(iter(known.values()), None)
-    found = training.scheme if training else None
-    if training and found and training.skips and not told:
+    record = next(iter(known.values()), None)
+    if strict and record and record.skips:
         raise InputError(
-            f"Training left some modules unquantised, says {training.source}.",
+            f"Training left some modules unquantised, says {record.source}.",
             hint="Give the quantised model as --base, or pass --trained-on or --no-dequantize.",
         )
-    if not (found or flags.trained_on or flags.dequantize or (flags.requantize and not training)):
-        assumed = "Assumed that it was trained on these weights. For QLoRA, pass --trained-on nf4."
-        return None, "" if training else assumed
-    scheme = flags.applied_to(
-        found or Scheme(),
-        flags.trained_on or (None if found and flags.requantize else flags.quant_type),
-    )
-    if training and scheme == found:
-        why = f"as in training, says {training.source}"
-    else:
-        why = "as asked" if flags.trained_on or flags.dequantize else "assuming that training did"
-    return scheme, f"Quantised the base to {scheme} and decoded it first, {why}."
+    return record

@@ -21,8 +21,10 @@ FORMATS = {
     "fp4": NF4 | {"bnb_4bit_quant_type": "fp4"},
     "bf16-storage": NF4 | {"bnb_4bit_quant_storage": "bfloat16"},
     "partly": NF4 | {"llm_int8_skip_modules": ["lm_head", "model.layers.0.mlp"]},
+    "fp32-storage": NF4 | {"bnb_4bit_quant_storage": "float32"},
     "int8": {"load_in_8bit": True},
 }
+HEAD_TOO = {"head": NF4 | {"llm_int8_skip_modules": ["model.layers.0.mlp"]}}
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 SIZES = {"llama": WIDE, "qwen2": WIDE, "mixtral": WIDE, "gpt2": {"n_embd": 128}}
 
@@ -44,7 +46,7 @@ def weights(model):
 
 class Qlora:
     def __init__(self, folder, family="llama", form="nf4", dtype=torch.float32, **save):
-        self.root, self.settings = folder, FORMATS[form]
+        self.root, self.settings = folder, (FORMATS | HEAD_TOO)[form]
         self.base = Tiny(family, folder / "base", dtype, **SIZES.get(family, {}))
         self.packed = folder / "packed"
         load(self.base, self.base.folder, self.settings).save_pretrained(
@@ -233,6 +235,9 @@ AXOLOTL = (
         ("qlora.yml", "\ufeff" + AXOLOTL, "NF4 (block 64, double)"),
         ("lora.yaml", "base_model: org/base\nadapter: lora\nload_in_8bit: true", "int8"),
         ("lora.yaml", "base_model: org/base\nadapter: lora\n", None),
+        ("qlora.yaml", "base_model: org/base\nadapter: qlora\n", "NF4 (block 64, double)"),
+        ("trl.yaml", "load_in_4bit: true", "NF4 (block 64, single)"),
+        ("README.md", CARD + "- llm_int8_skip_modules: ['lm_head']", "FP4 (block 64, single)"),
         ("config.json", json.dumps({"quantization_config": NF4}), "NF4 (block 64, double)"),
         (
             "adapterctl.json",
@@ -245,12 +250,13 @@ def test_the_default_follows_what_the_trainer_recorded(name, text, wanted, adapt
     (adapter / name).write_text(text)
     result = adapterctl.merge(adapter, out, dry_run=True)
     assert result.trained_on == wanted
-    assert (name in " ".join(result.notes)) == bool(wanted)
+    assert name in result.notes[0]
     assert "Assumed" not in " ".join(result.notes)
     assert adapterctl.merge(adapter, out, dry_run=True, dequantize=False).trained_on is None
 
 
 def test_with_no_record_it_prints_the_assumption(adapter, out):
+    (adapter / "README.md").write_text("def load(\n    load_in_4bit: bool = True,\n)")
     assert "--trained-on nf4" in adapterctl.merge(adapter, out).notes[0]
 
 
@@ -258,6 +264,8 @@ def test_with_no_record_it_prints_the_assumption(adapter, out):
     "flags",
     [
         {"block_size": 64},
+        {"trained_on": "int8", "block_size": 128},
+        {"trained_on": "nf4", "quant_type": "fp4"},
         {"dequantize": True, "block_size": 100},
         {"requantize": True, "dtype": "fp16"},
     ],
@@ -266,6 +274,34 @@ def test_with_no_record_it_prints_the_assumption(adapter, out):
 def test_senseless_flags(flags, adapter, out):
     with pytest.raises(adapterctl.UsageError):
         adapterctl.merge(adapter, out, **flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"double_quant": False}, {"block_size": 32}, {"block_size": 256}, {"quant_type": "fp4"}],
+    ids=str,
+)
+def test_another_output_format_keeps_the_update_and_the_training_format(flags, adapter, out):
+    (adapter / "qlora.yml").write_text(AXOLOTL)
+    result = adapterctl.merge(adapter, out, requantize=True, weights=[20], **flags)
+    assert result.trained_on == "NF4 (block 64, double)" != result.quantized
+    assert result.kept == pytest.approx(1, abs=0.03)
+
+
+def test_quantising_never_erases_an_earlier_merge_unasked(matrices, adapter, tmp_path, out):
+    matrices.adapter(tmp_path / "second", seed=2)
+    (tmp_path / "second" / "qlora.yml").write_text(AXOLOTL)
+    adapterctl.merge(adapter, out, dequantize=True)
+    with pytest.raises(adapterctl.RefusedError, match="would erase"):
+        adapterctl.merge(tmp_path / "second", tmp_path / "both", base=out)
+
+
+def test_lora_on_a_quantised_head(tmp_path, out):
+    qlora = Qlora(tmp_path, "qwen2", form="head")
+    trained = qlora.train(target_modules=["q_proj", "lm_head"])
+    adapterctl.merge(trained.folder, out, base=qlora.packed)
+    qlora.base.assert_behaves_like(out, trained)
+    assert adapterctl.verify(out).passed
 
 
 def test_a_quantised_base_has_no_original_weights(tmp_path, out):
