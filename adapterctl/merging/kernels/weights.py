@@ -13,6 +13,7 @@ from numpy import uint32 as u32
 from adapterctl.merging.kernels.floats import FORMATS, dither
 from adapterctl.merging.kernels.intrinsics import FLOATS, INT, Pointer, entry_point, tally
 
+_EPSILONS = {"BF16": 2.0**-7, "F16": 2.0**-10, "F32": 2.0**-23}
 _TILE = (FLOATS, FLOATS, FLOATS, INT, INT, INT, INT)
 
 
@@ -63,6 +64,8 @@ def predict(source: str, target: str, unbiased: bool, gained: bool) -> Any:
     merged_format, base_format = FORMATS[source], FORMATS[target]
     read, encode, add_unbiased = merged_format.decode, base_format.encode, base_format.add_unbiased
 
+    epsilon = f32(_EPSILONS[source])
+
     @entry_point(merged_format.pointer, base_format.pointer, *_TILE)
     def kernel(
         merged: Pointer,
@@ -89,8 +92,10 @@ def predict(source: str, target: str, unbiased: bool, gained: bool) -> Any:
                     code = add_unbiased(weight, step, u32(~dither(u32(start), at)))
                 else:
                     code = encode(weight + step)
-                # Processors disagree on a NaN's bits, so none may reach the prediction.
-                base[at] = code if abs(weight + step) < f32(np.inf) else u32(0)
+                # What is left within one step of nothing was most likely zero, as one in twelve
+                # decoded 4-bit weights is. And processors disagree on a NaN's bits.
+                left = abs(weight + step)
+                base[at] = code if (left > abs(weight) * epsilon) & (left < f32(np.inf)) else u32(0)
         return 0
 
     return kernel

@@ -255,6 +255,12 @@ def test_the_default_follows_what_the_trainer_recorded(name, text, wanted, adapt
     assert adapterctl.merge(adapter, out, dry_run=True, dequantize=False).trained_on is None
 
 
+@pytest.mark.parametrize("rounding", ["nearest", "unbiased"])
+def test_the_zeros_of_decoded_weights_need_no_corrections(rounding, adapter, out):
+    result = adapterctl.merge(adapter, out, dequantize=True, rounding=rounding)
+    assert result.corrections_bytes < 0.02 * (out / "model.safetensors").stat().st_size
+
+
 def test_with_no_record_it_prints_the_assumption(adapter, out):
     (adapter / "README.md").write_text("def load(\n    load_in_4bit: bool = True,\n)")
     assert "--trained-on nf4" in adapterctl.merge(adapter, out).notes[0]
