@@ -1,6 +1,7 @@
 """Mixtures of experts: either kind of adapter onto either kind of checkpoint."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -93,3 +94,28 @@ def test_a_square_parameter_of_doubtful_orientation_is_refused(tiny, tmp_path, o
     edit_json(trained.folder / "adapter_config.json", peft_version="0.19.0")
     with pytest.raises(adapterctl.InputError, match="orientation"):
         adapterctl.merge(trained.folder, out)
+
+
+def test_mlx_experts_which_are_saved_stacked(tiny, tmp_path, out):
+    base = tiny("qwen3_moe")
+    trained = per_expert_adapter(base, "qwen3_moe", tmp_path / "adapter")
+    stacks = {}
+    for name, tensor in sorted(tensors_of(trained.folder).items()):
+        key = re.sub(r"experts\.\d+", "switch_mlp", name.removeprefix("base_model.model."))
+        stacks.setdefault(key.lower().removesuffix(".weight"), []).append(tensor)
+    (trained.folder / WEIGHTS).unlink()
+    save_file(
+        {k: torch.stack(v) for k, v in stacks.items()}, trained.folder / "adapters.safetensors"
+    )
+    config = {"model": str(base.folder), "lora_parameters": {"rank": 4, "scale": 1.5}}
+    (trained.folder / "adapter_config.json").write_text(json.dumps(config))
+    base.assert_merges(trained, out)
+
+
+def test_experts_that_transformers_transposes_under_an_unchanged_name(tmp_path, out):
+    base = Tiny("qwen3_vl_moe", tmp_path / "base", save=STORAGE["fused"])
+    edit_tensors(
+        base.folder / "model.safetensors",
+        lambda found: {k: t.mT if ".experts." in k else t for k, t in found.items()},
+    )
+    base.assert_merges(base.train(tmp_path / "adapter", target_parameters=BOTH, size=0.1), out)

@@ -181,6 +181,19 @@ OTHER_FAMILIES = {
         task=None,
         inputs={"input_values": _pixels(1, 200)},
     ),
+    "qwen3_vl_moe": Family(
+        "Qwen3VLMoeForConditionalGeneration",
+        {
+            "text_config": _DECODER
+            | _ROUTING
+            | {"num_experts": 3, "moe_intermediate_size": 24}
+            | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+            "vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
+            | {"intermediate_size": 16, "out_hidden_size": 32, "num_position_embeddings": 4}
+            | {"deepstack_visual_indexes": []},
+        },
+        _ATTENTION,
+    ),
     "distilbert": Family(
         "DistilBertForMaskedLM",
         {"vocab_size": VOCABULARY, "dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4},
