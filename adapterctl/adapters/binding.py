@@ -148,10 +148,7 @@ def _places(binding: Binding) -> tuple[dict[str, Place], bool]:
 def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]:
     """Raises ValueError, with the reason, for an update that does not fit."""
     update, parameter = entry.update, binding.parameter(place.parameter)
-    if place.unsupported:
-        raise ValueError(
-            f"goes through {place.unsupported} on loading, which an update can't follow"
-        )
+    place.require_supported()
     if isinstance(update, Replacement | Shift | Rows):
         _check_values(update, parameter, place)
         yield Bound(entry, place, update)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from adapterctl.adapters import settings
 from adapterctl.adapters.binding import Binding, Bound
+from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.updates import ThroughPeft
 from adapterctl.checkpoints.architectures import quietly
 from adapterctl.checkpoints.layout import Parameter
@@ -43,15 +44,19 @@ def import_bitsandbytes() -> None:
         sys.modules.update({"kernels": kernels} if kernels else {})
 
 
+def _config_class(config: Json) -> Any:
+    return peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(config["peft_type"])]
+
+
 def peft_config(config: Json, **changes: Any) -> Any:
     import_bitsandbytes()
-    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(config["peft_type"])]
+    kind = _config_class(config)
     fields = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     return kind(**{name: value for name, value in (config | changes).items() if name in fields})
 
 
 def unknown_fields(config: Json) -> list[str]:
-    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(config["peft_type"])]
+    kind = _config_class(config)
     known = {field.name for field in dataclasses.fields(kind)} | settings.DESCRIPTIVE
     return [
         settings.unknown_field(name, v) for name, v in config.items() if v and name not in known
@@ -70,11 +75,12 @@ def load_all(model: Any, state: dict[str, torch.Tensor]) -> None:
     if loaded.unexpected_keys:
         raise ValueError(f"it has no place for {some(loaded.unexpected_keys)}")
     saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    held = {id(p) for name, p in model.named_parameters() if name not in loaded.missing_keys}
+    missing, unsaved = set(loaded.missing_keys), saved.keys() - state.keys()
+    held = {id(p) for name, p in model.named_parameters() if name not in missing}
     absent = [
         name
         for name, parameter in model.named_parameters()
-        if id(parameter) not in held and name.replace(".default", "") in saved.keys() - state.keys()
+        if id(parameter) not in held and name.replace(".default", "") in unsaved
     ]
     if absent:
         raise ValueError(f"the adapter lacks {some(absent)}")
@@ -97,9 +103,7 @@ class PeftLayers:
                 _insert(skeleton, bound.entry.module, layer)
                 modules[bound.entry.module] = bound.update.keys
         tensors = binding.adapter.tensors
-        state = {
-            f"base_model.model.{k}": to_torch(tensors[k]) for keys in modules.values() for k in keys
-        }
+        state = {PEFT_PREFIX + k: to_torch(tensors[k]) for keys in modules.values() for k in keys}
         state |= {key: to_torch(t) for key, t in tensors.items() if key.startswith("base_model.")}
         try:
             with quietly(), torch.random.fork_rng(devices=[]):

@@ -55,6 +55,8 @@ UNMERGEABLE = {
     "enable_lora": "PEFT 0.2's MergedLinear stores grouped factors",
 }
 
+_KNOWN = {*BEHAVIOUR, *DESCRIPTIVE, *SETTLED, *UNMERGEABLE}
+
 HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """Values of init_lora_weights that leave the base as it is."""
 
@@ -163,17 +165,15 @@ def obstacles(config: Json) -> list[str]:
         return [reason]
     if method not in methods.OWN:
         return []
-    known = {*BEHAVIOUR, *DESCRIPTIVE, *SETTLED, *UNMERGEABLE}
     return [
         *(f"It sets {name}: {reason}." for name, reason in UNMERGEABLE.items() if config.get(name)),
-        *(unknown_field(name, v) for name, v in config.items() if v and name not in known),
+        *(unknown_field(name, v) for name, v in config.items() if v and name not in _KNOWN),
     ]
 
 
 def without(config: Json, ignored: Collection[str]) -> Json:
     """The config less the fields that the user vouches for. Those we know can't be waved off."""
-    known = {*BEHAVIOUR, *DESCRIPTIVE, *SETTLED, *UNMERGEABLE}
-    return {name: value for name, value in config.items() if name in known or name not in ignored}
+    return {name: value for name, value in config.items() if name in _KNOWN or name not in ignored}
 
 
 def identity(config: Json) -> list[object]:

@@ -18,7 +18,7 @@ from adapterctl.merging.bases import as_trained
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.plan import plan_merge
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.merging.rounding import Retention, Rounding
+from adapterctl.merging.rounding import Rounding
 from adapterctl.outputs.receipts import read_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Workers
@@ -148,7 +148,7 @@ def _merge(
     plan, rounding, _ = choice.settle(plan, rounding if flags.requantize else "auto", workers)
     job = exporter.Job(plan, rounding, keeps_adapters=False, keeps_undo=False, inherited=[])
     with staged(folder, [], job.space_needed(), force=False) as stage:
-        return sum(exporter.write(job, stage, workers).retention.values(), Retention()).kept
+        return exporter.write(job, stage, workers).total.kept
 
 
 def _recommend(candidates: list[Candidate], bare: Candidate) -> str | None:

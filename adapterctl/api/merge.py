@@ -10,7 +10,7 @@ from adapterctl.api import inputs
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.sharding import parse_size
-from adapterctl.checkpoints.tensors import FLOAT_NAMES
+from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME
 from adapterctl.errors import RefusedError, UsageError
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
@@ -24,7 +24,7 @@ from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
 from adapterctl.outputs.staging import check_destination, staged
 from adapterctl.parallel import Progress, Workers
 
-_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()} | {
+_DTYPES = FLOATS_BY_NAME | {
     "bf16": "BF16",
     "fp16": "F16",
     "fp32": "F32",
@@ -182,7 +182,7 @@ def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: b
 def _finished(
     planned: MergeResult, job: exporter.Job, written: exporter.Written, folder: Path
 ) -> MergeResult:
-    total = sum(written.retention.values(), Retention())
+    total = written.total
     each = [
         TensorResult(name, found.kept, found.error)
         for name, found in written.retention.items()

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape, Tensor
+from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME, Shape, Tensor
 from adapterctl.documents import Json, parse_object
 from adapterctl.errors import InputError, UsageError
 
@@ -25,7 +25,6 @@ NESTED_SCALES, NESTED_LEVELS = "weight.nested_absmax", "weight.nested_quant_map"
 STATE = "weight.quant_state.bitsandbytes__"
 ROW_SCALES, ROW_FORMAT = "SCB", "weight_format"
 
-_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()}
 _STATE_BYTES = 256  # Our notes are padded to this, so that a header can be written before them.
 
 
@@ -151,7 +150,7 @@ def _four_bit(module: str, tensors: dict[str, Tensor], note: Tensor) -> Packed:
             "blocksize": int(block_size),
             "dtype": str(dtype),
             "shape": [int(rows), int(columns)],
-        } if dtype in _DTYPES and rows > 0 and columns > 0:
+        } if dtype in FLOATS_BY_NAME and rows > 0 and columns > 0:
             scheme = Scheme(kind, block_size, "nested_offset" in state)
         case _:
             raise ValueError("its state does not describe a 4-bit matrix")
@@ -159,7 +158,9 @@ def _four_bit(module: str, tensors: dict[str, Tensor], note: Tensor) -> Packed:
     nesting = (state.get("nested_blocksize"), state.get("nested_dtype"), isinstance(offset, float))
     if scheme.double and nesting != (NESTED_BLOCK_SIZE, "float32", True):
         raise ValueError("its scales are not nested as bitsandbytes nests them")
-    return _filled(module, tensors, Packed.outline(scheme, (rows, columns), _DTYPES[dtype]), offset)
+    return _filled(
+        module, tensors, Packed.outline(scheme, (rows, columns), FLOATS_BY_NAME[dtype]), offset
+    )
 
 
 def _eight_bit(module: str, tensors: dict[str, Tensor], dtype: str) -> Packed:

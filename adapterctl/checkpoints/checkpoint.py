@@ -11,7 +11,7 @@ import numpy as np
 
 from adapterctl import hub
 from adapterctl.checkpoints import files, headers, pickles
-from adapterctl.checkpoints.tensors import FLOAT_NAMES, Tensor
+from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME, Tensor
 from adapterctl.documents import Json, read_object
 from adapterctl.errors import InputError, some
 
@@ -77,8 +77,8 @@ class Checkpoint:
         """The float type that most of its bytes are in."""
         if "quantization_config" in self.config:  # Its codes and scales would outweigh the rest.
             declared = self.config.get("dtype") or self.config.get("torch_dtype")
-            if found := [dtype for dtype, name in FLOAT_NAMES.items() if name == declared]:
-                return found[0]
+            if found := FLOATS_BY_NAME.get(str(declared)):
+                return found
         sizes = Counter(dict.fromkeys(FLOAT_NAMES, 0))
         for tensor in self.tensors.values():
             if tensor.dtype in sizes:

@@ -100,6 +100,12 @@ class Place:
     def is_whole(self) -> bool:
         return self == Place(self.parameter)
 
+    def require_supported(self) -> None:
+        if self.unsupported:
+            raise ValueError(
+                f"goes through {self.unsupported} on loading, which an update can't follow"
+            )
+
     def shape_within(self, whole: Shape) -> Shape:
         shape = whole[self.expert is not None :]
         shape = (shape[0] // self.parts, *shape[1:]) if shape else shape

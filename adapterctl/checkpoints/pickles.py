@@ -3,11 +3,11 @@
 import zipfile
 from pathlib import Path
 
-from adapterctl.checkpoints.tensors import FLOAT_NAMES, Tensor
+from adapterctl.checkpoints.tensors import FLOATS_BY_NAME, Tensor
 from adapterctl.documents import refuse_lfs_pointer
 from adapterctl.errors import InputError
 
-_DTYPES = {name: dtype for dtype, name in FLOAT_NAMES.items()} | {
+_DTYPES = FLOATS_BY_NAME | {
     "float64": "F64",
     "int64": "I64",
     "int32": "I32",

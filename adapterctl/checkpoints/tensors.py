@@ -24,6 +24,8 @@ CHUNK_BYTES = 1 << 20
 FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 """The types that updates can be merged into, from the coarsest to the finest."""
 
+FLOATS_BY_NAME = {name: dtype for dtype, name in FLOAT_NAMES.items()}
+
 BITS = {
     "F4": 4,
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),

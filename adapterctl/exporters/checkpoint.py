@@ -61,6 +61,7 @@ class Job:
 class Written:
     receipt: Receipt
     retention: dict[str, Retention]  # For each updated tensor.
+    total: Retention
     corrections_bytes: int
 
 
@@ -94,7 +95,7 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     identity = before if base is stored else fingerprints.fingerprint_of(stored, workers)
     stage.seal(receipt := _receipt(job, identity, before, total, writer.shards, stage))
     return Written(
-        receipt, writer.retention, writer.undoer.corrections_bytes if writer.undoer else 0
+        receipt, writer.retention, total, writer.undoer.corrections_bytes if writer.undoer else 0
     )
 
 

@@ -39,10 +39,7 @@ def step_for(
 
     Raises ValueError, with the reason, when the changes can't be made.
     """
-    if stored.unsupported:
-        raise ValueError(
-            f"goes through {stored.unsupported} on loading, which an update can't follow"
-        )
+    stored.require_supported()
     source = _source(original, stored, changes)
     terms, rewrites = [], []
     for change in changes:

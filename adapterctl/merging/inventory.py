@@ -37,26 +37,24 @@ class _Taker:
         self.contributions = contributions
         self.result = Inventory()
         self.changes: dict[str, list[Change]] = {}
-        present = {
-            *layout.ties,
-            *(p.parameter for n, p in layout.places.items() if n in base.tensors),
-        }
-        for by in contributions:
-            for bound in by.binding.bound:
-                # A zero update needs no weight, such as the pooler that a bare body went without.
-                if bound.place.parameter in present or changes_something(bound.entry):
-                    self.changes.setdefault(bound.place.parameter, []).append(Change(by, bound))
         self.slots: dict[str, list[str]] = defaultdict(list)  # Each parameter's stored names.
         for name in base.tensors:
             if place := layout.places.get(name):
                 self.slots[place.parameter].append(name)
+        for by in contributions:
+            for bound in by.binding.bound:
+                name = bound.place.parameter
+                # A zero update needs no weight, such as the pooler that a bare body went without.
+                if name in self.slots or name in layout.ties or changes_something(bound.entry):
+                    self.changes.setdefault(name, []).append(Change(by, bound))
         self.made: dict[str, Step] = {}  # By parameter; one of them, for a parameter in parts.
 
     def take(self) -> Inventory:
         stored = {parameter: self.base.tensors[names[0]] for parameter, names in self.slots.items()}
         tied = {*self.layout.ties, *self.layout.ties.values()}
-        groups = ties.groups(self.layout, stored) if tied & self.changes.keys() else []
+        groups = []
         if tied & self.changes.keys():
+            groups = ties.groups(self.layout, stored)
             ties.share(self.layout, groups, self.changes)
         for name, tensor in self.base.tensors.items():
             place = self.layout.places.get(name)
