@@ -7,23 +7,49 @@ from adapterctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from adapterctl.api.compare import Comparison, compare_bases
+    from adapterctl.api.get import Copy
     from adapterctl.api.inspect import Inspection, inspect
     from adapterctl.api.merge import MergeResult, merge
+    from adapterctl.api.push import Pushed
+    from adapterctl.api.registry import Registry
     from adapterctl.api.unmerge import UnmergeResult, unmerge
     from adapterctl.api.verify import Verification, VerificationError, verify
-    from adapterctl.errors import AdapterctlError, InputError, RefusedError, UsageError
+    from adapterctl.errors import (
+        AdapterctlError,
+        InconclusiveError,
+        InputError,
+        RefusedError,
+        UsageError,
+    )
+    from adapterctl.registry.upkeep import Collected, DamageError, Health, Setup, Upgrade
+    from adapterctl.registry.values import Added, Details, Event, Move, Removed, Version
 
 __all__ = [
     "AdapterctlError",
+    "Added",
+    "Collected",
     "Comparison",
+    "Copy",
+    "DamageError",
+    "Details",
+    "Event",
+    "Health",
+    "InconclusiveError",
     "InputError",
     "Inspection",
     "MergeResult",
+    "Move",
+    "Pushed",
     "RefusedError",
+    "Registry",
+    "Removed",
+    "Setup",
     "UnmergeResult",
+    "Upgrade",
     "UsageError",
     "Verification",
     "VerificationError",
+    "Version",
     "compare_bases",
     "inspect",
     "merge",
@@ -33,11 +59,16 @@ __all__ = [
 
 _MODULES = {
     "api.compare": ("Comparison", "compare_bases"),
+    "api.get": ("Copy",),
     "api.inspect": ("Inspection", "inspect"),
     "api.merge": ("MergeResult", "merge"),
+    "api.push": ("Pushed",),
+    "api.registry": ("Registry",),
     "api.unmerge": ("UnmergeResult", "unmerge"),
     "api.verify": ("Verification", "VerificationError", "verify"),
-    "errors": ("AdapterctlError", "InputError", "RefusedError", "UsageError"),
+    "errors": ("AdapterctlError", "InconclusiveError", "InputError", "RefusedError", "UsageError"),
+    "registry.upkeep": ("Collected", "DamageError", "Health", "Setup", "Upgrade"),
+    "registry.values": ("Added", "Details", "Event", "Move", "Removed", "Version"),
 }
 
 

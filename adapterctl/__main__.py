@@ -1,3 +1,3 @@
 from adapterctl.cli import main
 
-main(prog_name="adapterctl")
+main()

@@ -10,13 +10,17 @@ from typing import Any
 from adapterctl.documents import digest_of
 
 
-def _path(kind: str, key: object) -> Path:
+def folder(kind: str) -> Path:
     root = os.environ.get("ADAPTERCTL_CACHE")
     if not root:
         import platformdirs
 
         root = platformdirs.user_cache_dir("adapterctl")
-    return Path(root, kind, digest_of(key) + ".json")
+    return Path(root, kind)
+
+
+def _path(kind: str, key: object) -> Path:
+    return folder(kind) / f"{digest_of(key)}.json"
 
 
 def get(kind: str, key: object) -> Any:

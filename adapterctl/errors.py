@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _LISTED_IN_FULL = 20
 
@@ -40,6 +41,21 @@ class RefusedError(AdapterctlError):
     """Ran, and found that the result would be wrong."""
 
     exit_code = 3
+
+
+class InconclusiveError(AdapterctlError):
+    """There is too little evidence to decide."""
+
+    exit_code = 4
+
+
+@contextmanager
+def io_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise InputError(f"{where}{error.strerror or error}.") from error
 
 
 def condense(problems: Sequence[str]) -> list[str]:

@@ -27,9 +27,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ADAPTERCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ADAPTERCTL_HOME", str(tmp_path_factory.mktemp("home") / "unused"))
+        patch.delenv("ADAPTERCTL_DB", raising=False)
         yield
 
 

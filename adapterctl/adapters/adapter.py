@@ -23,6 +23,7 @@ class Adapter:
     model_config: Json = field(default_factory=dict)  # A config.json beside it, for its labels.
     training: Training | None = None  # What is known of its base's quantisation.
     paths: list[Path] = field(default_factory=list)  # Everything that it was read from.
+    version: str | None = None  # As NAME:NUMBER, when it came from the registry.
     repairs: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Why it is broken.
     obstacles: list[str] = field(default_factory=list)  # Why, though sound, it can't be merged.

@@ -23,6 +23,7 @@ from adapterctl.errors import InputError
 
 _HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HINTED = 3  # Finding the nearest name is slow, and a few show the pattern.
+_FUSED = "is part of a fused tensor, which only LoRA, DoRA and IA3 can update"
 _UNMERGEABLE_KINDS = {
     "grouped": "is a grouped convolution, whose weights can't hold the update",
     "attention": "belongs to a torch.nn.MultiheadAttention, which adapterctl does not merge",
@@ -45,6 +46,9 @@ class Binding:
     resized: dict[str, int] = field(default_factory=dict)  # The vocabulary, or the label count.
     repairs: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    obstacles: list[str] = field(
+        default_factory=list
+    )  # Those of them that are no sign of a misfit.
 
     def parameter(self, name: str) -> Parameter:
         """A parameter, in the shape that it had in training."""
@@ -96,7 +100,9 @@ def bind(adapter: Adapter, layout: Layout) -> Binding:
             try:
                 binding.bound.extend(_bind_entry(binding, entry, place))
             except ValueError as fault:
-                binding.problems.append(f"{entry.target} {fault}.")
+                binding.problems.append(problem := f"{entry.target} {fault}.")
+                if place.unsupported or str(fault) in (*_UNMERGEABLE_KINDS.values(), _FUSED):
+                    binding.obstacles.append(problem)
     doubled = Counter((b.place, type(b.update)) for b in binding.bound)
     binding.problems.extend(
         f"{place.parameter} is updated under two names."
@@ -168,7 +174,7 @@ def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]
     if isinstance(update, LowRank | Gain):
         _check_factors(update, parameter, place)
     elif not place.is_whole:
-        raise ValueError("is part of a fused tensor, which only LoRA, DoRA and IA3 can update")
+        raise ValueError(_FUSED)
     yield Bound(entry, place, update)
     bias = place.parameter.removesuffix("weight") + "bias"
     scales_outputs = isinstance(update, Gain) and update.side == "out"

@@ -9,7 +9,7 @@ from pathlib import Path
 from adapterctl import hub
 from adapterctl.adapters.provenance import is_evidence
 from adapterctl.checkpoints import files
-from adapterctl.checkpoints.checkpoint import Location
+from adapterctl.checkpoints.checkpoint import PICKLED, Location
 from adapterctl.errors import InputError, some
 
 CONFIG = "adapter_config.json"
@@ -29,23 +29,42 @@ _COMPANIONS = (
     *(*TEMPLATES, *VOCABULARIES, *TOKENIZER_SETTINGS, "merges.txt", "normalizer.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     "generation_config.json",
+    *("head_config.json", "model_head.safetensors", "pytorch_model_head.bin"),  # AdapterHub
 )
+CARD = "README.md"
+_DESCRIPTIONS = (files.CONFIG, CARD, "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    config: Path
-    weights: Path
-    companions: dict[str, Path]  # What was saved with it that a merged model should use.
+    """The files that are worth keeping. Optimiser state and training arguments are not."""
+
+    files: dict[str, Path]  # By the names that they have in an adapter's folder.
+    folder: Path | None = None  # None for files that lie in the registry's store.
+
+    @property
+    def weights(self) -> str:
+        return next(name for name in WEIGHTS if name in self.files)
+
+    @property
+    def companions(self) -> dict[str, Path]:
+        """What was saved with it that a merged model should use."""
+        return {name: path for name, path in sorted(self.files.items()) if is_companion(name)}
 
 
 def is_companion(name: str) -> bool:
     return name in _COMPANIONS or name.startswith(f"{TEMPLATE_FOLDER}/")
 
 
+def is_kept(name: str) -> bool:
+    return name in (CONFIG, *WEIGHTS, *_DESCRIPTIONS) or is_companion(name)
+
+
 def locate(reference: Location) -> Found:
     label = os.fspath(reference)
-    path = _download(label) if label.startswith(hub.SCHEME) else Path(label).expanduser()
+    path = Path(label).expanduser()
+    if label.startswith(hub.SCHEME):
+        path = download(parse_repository(label))
     if not path.exists():
         on_hub = re.fullmatch(r"[\w-]+/[\w.-]+", label)
         hint = f"For a repository on the Hub, write {hub.SCHEME}{label}." if on_hub else ""
@@ -58,12 +77,11 @@ def locate(reference: Location) -> Found:
         weights = path
     if weights is None:
         raise InputError(f"{label} has {CONFIG} but no {WEIGHTS[0]} or {WEIGHTS[1]}.")
-    names = [
-        *_COMPANIONS,
-        *(f"{TEMPLATE_FOLDER}/{p.name}" for p in folder.glob(f"{TEMPLATE_FOLDER}/*")),
-    ]
-    companions = {name: folder / name for name in sorted(names) if (folder / name).is_file()}
-    return Found(folder / CONFIG, weights, companions)
+    templates = (f"{TEMPLATE_FOLDER}/{p.name}" for p in folder.glob(f"{TEMPLATE_FOLDER}/*"))
+    names = (CONFIG, *_DESCRIPTIONS, *_COMPANIONS, *templates)
+    kept = {name: folder / name for name in names if (folder / name).is_file()}
+    usual = WEIGHTS[1] if weights.suffix in PICKLED else WEIGHTS[0]
+    return Found(kept | {weights.name if weights.name in WEIGHTS else usual: weights}, folder)
 
 
 def _no_config(folder: Path, label: str) -> InputError:
@@ -80,21 +98,26 @@ def _no_config(folder: Path, label: str) -> InputError:
     return InputError(f"{folder} has no {CONFIG}, which says how to scale the adapter's tensors.")
 
 
-def _download(label: str) -> Path:
-    repository = hub.parse(label)
-    if repository is None:
-        raise InputError(f"{label} is not of the form {hub.SCHEME}org/name or org/name@revision.")
+def parse_repository(label: str) -> hub.Repository:
+    if repository := hub.parse(label):
+        return repository
+    raise InputError(f"{label} is not of the form {hub.SCHEME}org/name or org/name@revision.")
 
-    def choose(names: list[str], fetch: Callable[[str], Path]) -> list[str]:
+
+def download(repository: hub.Repository, subfolder: str = "") -> Path:
+    """An adapter's folder from the Hub, with each file checked against its hash."""
+    prefix = f"{subfolder}/" if subfolder else ""
+
+    def choose(everything: list[str], fetch: Callable[[str], Path]) -> list[str]:
+        names = [name.removeprefix(prefix) for name in everything if name.startswith(prefix)]
         if CONFIG not in names:
-            raise InputError(f"{label} is not an adapter: it has no {CONFIG}.")
-        weights = [name for name in WEIGHTS if name in names][:1]
-        return [
-            CONFIG,
-            files.CONFIG,
-            *weights,
-            *filter(is_companion, names),
-            *filter(is_evidence, names),
-        ]
+            inside = [n.removesuffix(f"/{CONFIG}") for n in everything if n.endswith(f"/{CONFIG}")]
+            hint = f"`adapterctl pull --subfolder` takes one of {some(inside, 20)}."
+            raise InputError(
+                f"{repository} is not an adapter: it has no {prefix}{CONFIG}.",
+                hint=hint if inside else "",
+            )
+        others = [name for name in WEIGHTS if name in names][1:]  # Copies of the weights.
+        return [prefix + n for n in names if (is_kept(n) or is_evidence(n)) and n not in others]
 
-    return hub.download(repository, choose)[0]
+    return hub.download(repository, choose, checked=True)[0] / subfolder

@@ -1,7 +1,7 @@
 """Whether an adapter was trained on a quantised base. PEFT's config does not say; trainers do."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Kind, Scheme
@@ -24,39 +24,46 @@ class Training:
     source: str
     skips: bool = False  # It left other modules unquantised than transformers does by default.
 
+    def as_json(self) -> Json:
+        """As `OWN_FILE` has it."""
+        scheme = {"trained_on": asdict(self.scheme) if self.scheme else None}
+        return scheme | ({"skips_modules": True} if self.skips else {})
+
+    @classmethod
+    def from_json(cls, found: Json, source: str) -> "Training | None":
+        if "trained_on" not in found:
+            return None
+        try:
+            scheme = Scheme(**found["trained_on"]) if found["trained_on"] else None
+        except (TypeError, UsageError) as error:
+            raise InputError(f"{source} has an invalid trained_on.", [str(error)]) from error
+        return cls(scheme, source, bool(found.get("skips_modules")))
+
 
 def is_evidence(name: str) -> bool:
     return name in (OWN_FILE, "README.md") or name.endswith((".yml", ".yaml"))
 
 
-def find(folder: Path, model_config: Json, base: str | None) -> Training | None:
-    if (folder / OWN_FILE).is_file():
-        return _own(folder / OWN_FILE)
+def find(folder: Path, digest: str, model_config: Json, base: str | None) -> Training | None:
+    own = read_object(folder / OWN_FILE) if (folder / OWN_FILE).is_file() else {}
+    # One that names a digest may have outlived the adapter that it was written for.
+    if own.get("digest", digest) == digest and (found := Training.from_json(own, OWN_FILE)):
+        return found
     if base and (named := _PREQUANTISED.search(base)):
         # Unsloth's dynamic models leave layers of their own choosing unquantised.
         return Training(Scheme(), "its base's name", skips=bool(named[1]))
     declared = model_config.get(CONFIG_KEY)
-    if isinstance(declared, dict) and (found := _from_settings(declared, "config.json")):
+    if isinstance(declared, dict) and (found := from_settings(declared, "config.json")):
         return found
     for path in (*sorted(folder.glob("*.y*ml")), folder / "README.md"):
         if is_evidence(path.name) and path.is_file():
             text = read_document(path).decode("utf-8-sig", errors="replace").replace("\r", "\n")
-            if found := _from_settings(dict(_SETTING.findall(text)), path.name):
+            if found := from_settings(dict(_SETTING.findall(text)), path.name):
                 return found
     return None
 
 
-def _own(path: Path) -> Training | None:
-    found = read_object(path)
-    if "trained_on" not in found:
-        return None
-    try:
-        return Training(Scheme(**found["trained_on"]) if found["trained_on"] else None, OWN_FILE)
-    except (TypeError, UsageError) as error:
-        raise InputError(f"{path} has an invalid trained_on.", [str(error)]) from error
-
-
-def _from_settings(settings: Json, source: str) -> Training | None:
+def from_settings(settings: Json, source: str) -> Training | None:
     values = {name: re.sub(r"[\s\"']", "", str(value)).lower() for name, value in settings.items()}
     flags = {name: _FLAGS[value] for name, value in values.items() if value in _FLAGS}
     axolotl = "base_model" in values and values.get("adapter") in ("lora", "qlora")

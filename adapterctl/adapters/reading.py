@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from blake3 import blake3
 
+from adapterctl import privacy
 from adapterctl.adapters import checks, entries, folders, keys, methods, mlx, provenance, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Entry
@@ -20,21 +21,27 @@ from adapterctl.parallel import Workers
 
 def read_adapter(reference: Location, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
     """Read a folder, a weights file or an hf:// reference. ``ignored`` names config fields."""
-    found = folders.locate(reference)
-    config = read_object(found.config)
-    if "peft_type" not in config and isinstance(config.get("config"), dict):
-        config = {"peft_type": "BOTTLENECK", "base_model_name_or_path": config.get("model_name")}
+    return read_files(os.fspath(reference), folders.locate(reference), workers, ignored)
+
+
+def read_files(
+    label: str, found: folders.Found, workers: Workers, ignored: Collection[str] = ()
+) -> Adapter:
+    config = read_object(path := found.files[folders.CONFIG])
+    if "peft_type" not in config and isinstance(settled := config.get("config"), dict):
+        base = config.get("model_name")
+        config = {"peft_type": "BOTTLENECK", "base_model_name_or_path": base}
+        config |= {"config": dict(sorted(settled.items()))}
     if not mlx.recognises(config):
-        settings.validate(config, str(found.config))
-    shard = Shard.open(found.weights)
+        settings.validate(config, str(path))
+    shard = Shard.open(found.files[found.weights], found.weights)
     tensors = shard.tensors
     if mlx.recognises(config):
-        config, tensors = mlx.as_peft(config, tensors, str(found.config))
-        settings.validate(config, str(found.config))
-    beside = found.config.with_name(files.CONFIG)
-    model_config = read_object(beside) if beside.is_file() else {}
+        config, tensors = mlx.as_peft(config, tensors, str(path))
+        settings.validate(config, str(path))
+    model_config = read_object(found.files[files.CONFIG]) if files.CONFIG in found.files else {}
     adapter = assemble(
-        os.fspath(reference),
+        label,
         settings.without(config, ignored),
         tensors,
         {name: read_document(path) for name, path in found.companions.items()},
@@ -42,11 +49,12 @@ def read_adapter(reference: Location, workers: Workers, ignored: Collection[str]
     )
     if Stamp.of(shard.path) != shard.stamp:
         raise InputError(f"{shard.path} changed while it was being read. Is it still training?")
-    paths = [found.config.parent, found.config, found.weights]
-    training = provenance.find(
-        found.config.parent, model_config, config.get("base_model_name_or_path")
-    )
-    return replace(adapter, paths=paths, training=training, model_config=model_config)
+    adapter = replace(adapter, paths=[path, shard.path], model_config=model_config)
+    if found.folder is None:
+        return adapter
+    base = config.get("base_model_name_or_path")
+    training = provenance.find(found.folder, adapter.digest, model_config, base)
+    return replace(adapter, paths=[found.folder, *adapter.paths], training=training)
 
 
 def assemble(
@@ -80,9 +88,12 @@ def assemble(
     of_tensors = fingerprint(tensors, digests)
     digest = digest_of(
         [
-            settings.identity(config),
+            settings.identity(privacy.without_paths(config)),
             of_tensors,
-            {name: blake3(data).hexdigest() for name, data in sorted(companions.items())},
+            {
+                name: blake3(privacy.settings_file(name, data)).hexdigest()
+                for name, data in sorted(companions.items())
+            },
         ]
     )
     return Adapter(

@@ -11,6 +11,7 @@ from adapterctl.adapters import settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import assemble
 from adapterctl.checkpoints import files, headers
+from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import read_object, render
 from adapterctl.parallel import Workers
 
@@ -26,19 +27,20 @@ def _config_name(digest: str) -> str:
     return tensors_name(digest).removesuffix("tensors") + "json"
 
 
-def contents(adapter: Adapter) -> dict[str, Iterator[bytes | memoryview]]:
-    def tensors() -> Iterator[bytes | memoryview]:
-        yield (header := headers.build(adapter.tensors, {}))
-        for key in headers.parse(header, Path()).tensors:
-            yield adapter.tensors[key].bytes().data
+def safetensors(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
+    yield (header := headers.build(tensors, {}))
+    for key in headers.parse(header, Path()).tensors:
+        yield tensors[key].bytes().data
 
+
+def contents(adapter: Adapter) -> dict[str, Iterator[bytes | memoryview]]:
     config = {
         name: sorted(value) if name.endswith("_modules") and isinstance(value, list) else value
         for name, value in sorted(adapter.config.items())
         if name not in _PRIVATE_FIELDS
     }
     return {
-        tensors_name(adapter.digest): tensors(),
+        tensors_name(adapter.digest): safetensors(adapter.tensors),
         _config_name(adapter.digest): iter([render(config)]),
     }
 

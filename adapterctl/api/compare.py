@@ -11,7 +11,7 @@ from adapterctl.api import inputs, references
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.data.rows import read_examples
-from adapterctl.errors import InputError, RefusedError
+from adapterctl.errors import InputError, RefusedError, io_errors
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
 from adapterctl.merging.bases import as_trained
@@ -82,7 +82,7 @@ def compare_bases(
 ) -> Comparison:
     """Merge an adapter, or a merged folder's, in each way, and run each result on ``data``."""
     flags = Quantisation(True, False, trained_on, None, block_size, double_quant)
-    with inputs.io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
+    with io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
         examples = read_examples(Path(data)) if data is not None else []
         folder = Path(adapter).expanduser()
         if receipt := read_receipt(folder):

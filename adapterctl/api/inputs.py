@@ -1,30 +1,19 @@
 """Turn a verb's arguments into adapters and bases."""
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from adapterctl import cache
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.reading import read_adapter
+from adapterctl.api import sources
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.errors import InputError, UsageError, count, some
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.parallel import Workers
 
 Value = TypeVar("Value")
-
-
-@contextlib.contextmanager
-def io_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        raise InputError(f"{where}{error.strerror or error}.") from error
 
 
 def as_list(locations: Location | Sequence[Location] | None) -> list[Location]:
@@ -40,6 +29,7 @@ def open_inputs(
     base: Location | None,
     ignored: Collection[str],
     workers: Workers,
+    allow_base_mismatch: bool = False,
 ) -> tuple[list[Ingredient], Checkpoint]:
     """Open everything, and raise one error for all that can't be."""
     _check_counts(references, weights, initial)
@@ -53,7 +43,7 @@ def open_inputs(
             return None
 
     found = [
-        attempt(lambda r: read_adapter(r, workers, ignored), r) for r in (*references, initial)
+        attempt(lambda r: sources.read(r, workers, ignored), r) for r in (*references, initial)
     ]
     adapters = [adapter for adapter in found[:-1] if adapter]
     checkpoint = attempt(open_checkpoint, base)
@@ -70,11 +60,10 @@ def open_inputs(
         raise UsageError(
             "The same adapter is given twice.", hint="To strengthen it, use --weights."
         )
-    shares = weights or [1.0] * len(adapters)
-    ingredients = [
-        Ingredient(a, float(w), found[-1]) for a, w in zip(adapters, shares, strict=True)
-    ]
-    return ingredients, checkpoint or _recorded_base(adapters, named)
+    checkpoint = checkpoint or _recorded_base(adapters, named, workers)
+    mismatches = [sources.check_base(a, checkpoint, allow_base_mismatch, workers) for a in adapters]
+    each = zip(adapters, weights or [1.0] * len(adapters), mismatches, strict=True)
+    return [Ingredient(a, float(weight), found[-1], note) for a, weight, note in each], checkpoint
 
 
 def _check_counts(
@@ -94,7 +83,9 @@ def _check_counts(
         raise UsageError("Each weight must be a finite number other than 0.")
 
 
-def _recorded_base(adapters: list[Adapter], named: list[str]) -> Checkpoint:
+def _recorded_base(adapters: list[Adapter], named: list[str], workers: Workers) -> Checkpoint:
+    if all(adapter.version for adapter in adapters):
+        return sources.registered_base(adapters[0], workers)
     if len(named) != 1:
         reason = f"records different bases: {some(named)}" if named else "records no base"
         raise InputError(
@@ -108,13 +99,3 @@ def _recorded_base(adapters: list[Adapter], named: list[str]) -> Checkpoint:
             error.lines,
             "Give its folder or Hub id with --base.",
         ) from error
-
-
-def remember_place(digest: str, path: Path) -> None:
-    """Receipts hold no paths, so where a base or adapter was last seen is kept on this machine."""
-    cache.put("places", digest, str(path.absolute()))
-
-
-def last_place(digest: str) -> Path | None:
-    known = cache.get("places", digest)
-    return Path(known) if known and Path(known).exists() else None

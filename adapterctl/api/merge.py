@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from adapterctl.api import inputs
+from adapterctl.api import inputs, places, sources
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.sharding import parse_size
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME
-from adapterctl.errors import RefusedError, UsageError
+from adapterctl.errors import RefusedError, UsageError, io_errors
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
 from adapterctl.merging.bases import as_trained
@@ -81,6 +81,7 @@ def merge(
     force: bool = False,
     dry_run: bool = False,
     initial_adapter: Location | None = None,
+    allow_base_mismatch: bool = False,
     ignore_fields: Collection[str] = (),
     trust_remote_code: bool = False,
     threads: int | None = None,
@@ -99,9 +100,15 @@ def merge(
     wanted = None if dtype is None else _parse_dtype(dtype)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
     folder = Path(output).expanduser()
-    with inputs.io_errors(), Workers(threads, progress) as workers:
+    with io_errors(), Workers(threads, progress) as workers:
         ingredients, checkpoint = inputs.open_inputs(
-            inputs.as_list(adapters), weights, initial_adapter, base, ignore_fields, workers
+            inputs.as_list(adapters),
+            weights,
+            initial_adapter,
+            base,
+            ignore_fields,
+            workers,
+            allow_base_mismatch,
         )
         inherited = _refuse_repeats(checkpoint, ingredients)
         trained = as_trained(checkpoint, [i.adapter for i in ingredients], flags, trust_remote_code)
@@ -115,15 +122,16 @@ def merge(
         plan, chosen, estimate = choice.settle(plan, rounding, workers)
         job = exporter.Job(plan, chosen, undo, undo and not plan.undo_obstacle, inherited)
         result = _planned(job, folder, estimate, dry_run)
-        sources = [*checkpoint.paths, *(path for adapter in job.adapters for path in adapter.paths)]
+        paths = [*checkpoint.paths, *(path for adapter in job.adapters for path in adapter.paths)]
         if dry_run:
-            check_destination(folder, sources, result.bytes_needed, force)
+            check_destination(folder, paths, result.bytes_needed, force)
             return result
-        with staged(folder, sources, result.bytes_needed, force) as stage, workers.stopping():
+        with staged(folder, paths, result.bytes_needed, force) as stage, workers.stopping():
             written = exporter.write(job, stage, workers)
-        inputs.remember_place(written.receipt.base.fingerprint, checkpoint.folder)
-        for adapter in job.adapters:
-            inputs.remember_place(adapter.digest, adapter.paths[-1])
+        places.remember(str(written.receipt.base.fingerprint), checkpoint.folder)
+        for adapter in (adapter for adapter in job.adapters if not adapter.version):
+            places.remember(adapter.digest, adapter.paths[-1])
+        result.notes.extend(sources.record_export(job.adapters, folder, written.receipt))
         return _finished(result, job, written, folder)
 
 
@@ -160,7 +168,7 @@ def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: b
     plan, route = job.plan, job.plan.trained.route
     actions = {name: _action(step, plan) for name, step in plan.steps.items()}
     actions |= {n: "updated" if p.step.is_updated else "converted" for n, p in plan.packed.items()}
-    notes = plan.repairs + plan.notes
+    notes = [*(i.mismatch for i in plan.ingredients if i.mismatch), *plan.repairs, *plan.notes]
     if job.keeps_adapters and not job.keeps_undo:
         notes.append(f"No undo can exist: {plan.undo_obstacle}. Keep the base.")
     return MergeResult(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.records import read_recorded
-from adapterctl.api import inputs
+from adapterctl.api import places, sources
 from adapterctl.api.unmerge import unmerge
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
@@ -27,9 +27,11 @@ def recorded_ingredients(folder: Path, receipt: Receipt, workers: Workers) -> li
     def find(digest: str) -> Adapter:
         if kept := read_recorded(folder, digest, workers):
             return kept
-        place = inputs.last_place(digest)
+        place = places.last(digest)
         if place and (found := read_adapter(place, workers)).digest == digest:
             return found
+        if registered := sources.with_digest(digest, workers):
+            return registered
         raise InputError(
             f"{folder} was merged with --no-undo, so it does not hold its adapter.",
             hint="Give it with --adapter, or pass --quick.",
@@ -62,7 +64,7 @@ def _find_base(
     wanted = receipt.base
     if given is not None:
         return open_checkpoint(given)
-    if place := inputs.last_place(wanted.fingerprint):
+    if place := places.last(str(wanted.fingerprint)):
         with suppress(InputError):
             if fingerprint_of(found := open_checkpoint(place), workers) == wanted.fingerprint:
                 return found

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapterctl.api import inputs
 from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
-from adapterctl.errors import InputError
+from adapterctl.errors import InputError, io_errors
 from adapterctl.exporters import original
-from adapterctl.outputs.receipts import RECEIPT, read_receipt
+from adapterctl.outputs.receipts import RECEIPT, read_merge_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Progress, Workers
 
@@ -31,10 +30,10 @@ def unmerge(
 ) -> UnmergeResult:
     """Write the base of a merged folder to ``output``, bit for bit, from that folder alone."""
     folder = Path(output).expanduser()
-    with inputs.io_errors(), Workers(threads, progress) as workers:
+    with io_errors(), Workers(threads, progress) as workers:
         checkpoint = open_checkpoint(Path(merged))
-        receipt = read_receipt(checkpoint.folder)
-        if receipt is None or receipt.command != "merge":
+        receipt = read_merge_receipt(checkpoint.folder)
+        if receipt is None:
             raise InputError(
                 f"{checkpoint.label} is not a merge made by adapterctl, so it can't be undone.",
                 hint=f"Unmerging needs {RECEIPT} and the undo data beside it. "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from adapterctl.api import inputs, references
 from adapterctl.checkpoints.bitsandbytes import Kind, packed_weights
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
-from adapterctl.errors import InputError, RefusedError, UsageError
+from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
 from adapterctl.merging.bases import as_trained
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import RECEIPT, Receipt, audit, read_receipt
@@ -52,6 +52,7 @@ def verify(
     trained_on: Kind | Literal["none"] | None = None,
     block_size: int | None = None,
     double_quant: bool | None = None,
+    allow_base_mismatch: bool = False,
     ignore_fields: Collection[str] = (),
     trust_remote_code: bool = False,
     threads: int | None = None,
@@ -64,7 +65,7 @@ def verify(
     path, given = Path(folder).expanduser(), inputs.as_list(adapters)
     if not given and (weights or initial_adapter):
         raise UsageError("--weights and --initial-adapter go with --adapter.")
-    with inputs.io_errors(), Workers(threads, progress) as workers, ExitStack() as cleanup:
+    with io_errors(), Workers(threads, progress) as workers, ExitStack() as cleanup:
         if not path.is_dir():
             raise InputError(f"There is no folder {path}.")
         receipt = read_receipt(path)
@@ -84,7 +85,13 @@ def verify(
                 base, flags = stored.folder, flags if trained_on else recorded
             if given:
                 ingredients, stored = inputs.open_inputs(
-                    given, weights, initial_adapter, base, ignore_fields, workers
+                    given,
+                    weights,
+                    initial_adapter,
+                    base,
+                    ignore_fields,
+                    workers,
+                    allow_base_mismatch,
                 )
                 flags = _like_output(flags, stored, output)
             else:

@@ -17,6 +17,8 @@ from adapterctl.errors import InputError, some
 
 Location = str | os.PathLike[str]
 
+PICKLED = (".bin", ".pt")
+
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
@@ -43,9 +45,10 @@ class Shard:
     view: str = ""  # Says how the tensors are worked out, when they are not the file's own.
 
     @classmethod
-    def open(cls, path: Path) -> "Shard":
+    def open(cls, path: Path, name: str = "") -> "Shard":
+        """``name`` says what kind of file it is, where its path does not."""
         stamp = Stamp.of(path)
-        if path.suffix in (".bin", ".pt"):
+        if (name or path.name).endswith(PICKLED):
             return cls(path, stamp, pickles.read(path), None)
         header = headers.read(path)
         return cls(path, stamp, header.tensors, header)

@@ -56,11 +56,15 @@ def shard_digests(shard: Shard, workers: Workers, *, cached: bool = True) -> Dig
     return digests
 
 
-def fingerprint_of(checkpoint: Checkpoint, workers: Workers) -> str:
+def digests_of(checkpoint: Checkpoint, workers: Workers) -> Digests:
     digests: Digests = {}
     for shard in checkpoint.shards.values():
         digests |= shard_digests(shard, workers)
-    return fingerprint(checkpoint.tensors, digests)
+    return digests
+
+
+def fingerprint_of(checkpoint: Checkpoint, workers: Workers) -> str:
+    return fingerprint(checkpoint.tensors, digests_of(checkpoint, workers))
 
 
 def _recall(shard: Shard) -> Digests | None:

@@ -1,10 +1,8 @@
 """What every command shares: ``--json``, exit codes, progress and plain-text output."""
 
 import contextlib
-import dataclasses
 import functools
 import json
-import math
 import os
 import re
 import signal
@@ -45,7 +43,7 @@ def verb(
             except AdapterctlError as error:
                 _fail(error, render, as_json)
             else:
-                say(_as_json(_fields(result)) if as_json else "\n".join(render(result)))
+                say(_as_json(result) if as_json else "\n".join(render(result)))
 
         return run
 
@@ -64,14 +62,13 @@ def _fail(error: AdapterctlError, render: Callable[[Any], Iterable[str]], as_jso
 
 
 def _fields(result: Any) -> dict[str, Any]:
-    def strict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:  # JSON has no NaN.
-        return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
-
-    return dataclasses.asdict(result, dict_factory=strict)
+    return {name: getattr(result, name) for name in result.__dataclass_fields__}
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, indent=2)
+    """JSON has no NaN or infinity, so those become null."""
+    text = json.dumps(value, default=_fields)
+    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2)
 
 
 def say(text: str, err: bool = False) -> None:

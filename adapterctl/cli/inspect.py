@@ -49,9 +49,10 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
 
 
 @click.command("inspect")
-@click.argument("adapter")
+@options.adapter
 @options.base
 @options.trained_on
+@options.allow_base_mismatch
 @options.ignore_fields
 @options.trust_remote_code
 @options.threads

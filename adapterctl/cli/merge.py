@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import adapterctl
-from adapterctl.cli import options
+from adapterctl.cli import completion, options
 from adapterctl.cli.frame import figure, progress_bar, table, verb
 from adapterctl.errors import size
 
@@ -46,7 +46,9 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
 
 
 @click.command("merge")
-@click.argument("adapters", nargs=-1, required=True, metavar="ADAPTER...")
+@click.argument(
+    "adapters", nargs=-1, required=True, metavar="ADAPTER...", shell_complete=completion.adapters
+)
 @options.output
 @options.base
 @options.weights
@@ -72,6 +74,7 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
 @click.option("--dry-run", is_flag=True, help="Check and print the plan; write nothing.")
 @options.force
 @options.initial_adapter
+@options.allow_base_mismatch
 @options.ignore_fields
 @options.trust_remote_code
 @options.threads
@@ -79,8 +82,8 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
 def command(no_undo: bool, **arguments: Any) -> adapterctl.MergeResult:
     """Merge adapters into their base, with one rounding.
 
-    An ADAPTER is a folder, its weights file, or hf://org/name[@revision]. The base defaults to
-    the one that it records.
+    An ADAPTER is a folder, its weights file, hf://org/name[@revision], or in the registry NAME,
+    NAME:NUMBER or NAME@ALIAS. The base defaults to the one that it records.
     """
     with progress_bar("Merging") as progress:
         return adapterctl.merge(undo=not no_undo, progress=progress, **arguments)

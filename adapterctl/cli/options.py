@@ -2,6 +2,8 @@
 
 import click
 
+from adapterctl.cli import completion
+
 
 def _numbers(
     context: click.Context, option: click.Parameter, text: str | None
@@ -12,6 +14,30 @@ def _numbers(
         raise click.BadParameter(f"{text!r} is not a list of numbers such as 1,-0.5.") from None
 
 
+def pairs(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, str]:
+    if bare := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"{bare[0]!r} is not of the form KEY=VALUE.")
+    return {key: value for key, _, value in (text.partition("=") for text in texts)}
+
+
+adapter = click.argument("adapter", shell_complete=completion.adapters)
+reference = click.argument("reference", metavar="REF", shell_complete=completion.references)
+alias_reference = click.argument(
+    "reference", metavar="NAME@ALIAS", shell_complete=completion.references
+)
+optional_name = click.argument("name", required=False, shell_complete=completion.references)
+tags = click.option(
+    "--tag", "tags", multiple=True, callback=pairs, metavar="KEY=VALUE", help="May be repeated."
+)
+note = click.option("-m", "--note", metavar="TEXT", help="A note to attach.")
+limit = click.option("--limit", type=click.IntRange(min=0), metavar="N", help="At most this many.")
+allow_base_mismatch = click.option(
+    "--allow-base-mismatch",
+    is_flag=True,
+    help="Go on with a base that is not the one that the adapter was trained on.",
+)
 output = click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
 force = click.option(
     "--force", is_flag=True, help="Replace an earlier output that nothing was added to."

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import adapterctl
-from adapterctl.cli import options
+from adapterctl.cli import completion, options
 from adapterctl.cli.frame import figure, progress_bar, table, verb
 from adapterctl.errors import UsageError, count
 
@@ -52,6 +52,7 @@ def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
     "adapters",
     multiple=True,
     metavar="ADAPTER",
+    shell_complete=completion.adapters,
     help="Judge DIR as a merge of this adapter, whatever made it. May be repeated.",
 )
 @click.option(
@@ -66,6 +67,7 @@ def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
 @options.double_quant
 @options.weights
 @options.initial_adapter
+@options.allow_base_mismatch
 @options.ignore_fields
 @options.trust_remote_code
 @options.threads

@@ -199,6 +199,7 @@ def _receipt(
                 i.weight,
                 i.adapter.method,
                 i.initial.digest if i.initial else None,
+                i.adapter.version,
             )
             for i in plan.ingredients
         ],
@@ -206,7 +207,8 @@ def _receipt(
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],
             "rounding": job.rounding,
-        },
+        }
+        | ({"allow_base_mismatch": True} if any(i.mismatch for i in plan.ingredients) else {}),
         trained_on=route.trained_on,
         quantized=route.output,
         restores=restores if job.keeps_undo else None,

@@ -20,6 +20,9 @@ class Ingredient:
     adapter: Adapter
     weight: float = 1.0
     initial: Adapter | None = None  # The adapter before training, where that altered the base.
+    mismatch: str | None = (
+        None  # How the base differs from its registered one, if that was allowed.
+    )
 
 
 def check(base: TrainedBase, ingredient: Ingredient) -> tuple[Binding, list[str]]:

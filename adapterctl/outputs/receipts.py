@@ -24,7 +24,7 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True, slots=True)
 class BaseRecord:
-    fingerprint: str
+    fingerprint: str | None  # Only `get` may not know it.
     repository: str | None = None
     revision: str | None = None
 
@@ -36,13 +36,14 @@ class AdapterRecord:
     weight: float
     method: str
     initial: str | None = None  # The digest of the initial adapter that was subtracted.
+    version: str | None = None  # As NAME:NUMBER, when it came from a registry.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge"]
+    command: Literal["merge", "unmerge", "get"]
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
@@ -82,6 +83,11 @@ def read_record(path: Path, kind: type[Record], newest: int) -> Record:
     except pydantic.ValidationError as error:
         faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}." for e in error.errors()]
         raise InputError(f"{path} is damaged.", faults) from error
+
+
+def read_merge_receipt(folder: Path) -> Receipt | None:
+    receipt = read_receipt(folder)
+    return receipt if receipt and receipt.command == "merge" else None
 
 
 def read_receipt(folder: Path) -> Receipt | None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import adapterctl
-from adapterctl.cli import main
+from adapterctl.cli.group import verbs
 from tests.support.files import ROOT, WEIGHTS, edit_tensors, run_cli
 
 
@@ -98,7 +98,8 @@ def test_slow_imports_stay_off_the_common_paths(arguments, unwanted, adapter, tm
 
 def test_the_reference_has_every_command_option_and_result_field():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    for name, command in main.commands.items():
+    for name in verbs.list_commands(None):
+        command = verbs.get_command(None, name)
         assert f"## {name}\n" in reference
         for option in (o for parameter in command.params for o in parameter.opts if "--" in o):
             assert f"`{option}" in reference

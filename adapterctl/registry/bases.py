@@ -1,0 +1,100 @@
+"""What the registry knows of a base: where it was, and enough to recognise it anywhere."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from adapterctl.documents import Json, digest_of
+from adapterctl.registry.tables import BaseRow
+from adapterctl.registry.values import Base
+
+# Settings that change what the same weights compute. Saving a model again rewrites many others.
+_BEHAVIOUR = re.compile(
+    r"rope_(theta|type)|factor|partial_rotary_factor|(use_)?sliding_window|\w+_softcapping"
+    r"|\w*norm_eps(ilon)?|hidden_act(ivation)?|activation_function|num_experts_per_tok"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    key: str
+    base: Base
+    config: Json
+    hashes: dict[str, str] = field(default_factory=dict)  # Of its files, as the Hub gives them.
+    tensors: dict[str, str] = field(default_factory=dict)  # A short digest of each.
+
+    @classmethod
+    def of_content(cls, base: Base, config: Json, hashes: Json, tensors: Json) -> Self:
+        """A base that was read here, or that a manifest describes."""
+        parts = [base.fingerprint, base.repository, base.revision, base.path, config, hashes]
+        return cls(digest_of([*parts, tensors]), base, config, hashes, tensors)
+
+    @staticmethod
+    def key_on_hub(repository: str, commit: str) -> str:
+        """The key of what the Hub itself said of a commit. No manifest can take its place."""
+        return digest_of([repository, commit])
+
+    def measured(self, fingerprint: str, tensors: dict[str, str]) -> Self:
+        return replace(self, base=replace(self.base, fingerprint=fingerprint), tensors=tensors)
+
+    def is_same_as(self, other: "Pin") -> bool:
+        same_tensors = self.base.fingerprint and self.base.fingerprint == other.base.fingerprint
+        same_files = self.hashes and self.hashes == other.hashes
+        return bool(same_tensors or same_files) and not self.conflicts(other.config)
+
+    def conflicts(self, config: Json) -> list[str]:
+        """The settings in which ``config`` would make these weights compute something else."""
+        ours, theirs = (dict(_behaviour(found)) for found in (self.config, config))
+        return [
+            f"{name} is {theirs[name]}, not {value}"
+            for name, value in ours.items()
+            if theirs.get(name) is not None and value is not None and theirs[name] != value
+        ]
+
+
+def _behaviour(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """transformers 4 and 5 keep RoPE's settings in different places, so they are brought out."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    rope = rope if isinstance(rope, dict) else {}
+    flat = {"rope_type": rope.get("type", "default")} | config | rope
+    for name, value in flat.items():
+        if isinstance(value, dict) and name.endswith("_config"):
+            yield from _behaviour(value, f"{prefix}{name}.")
+        elif _BEHAVIOUR.fullmatch(name):
+            yield prefix + name, value
+
+
+def base_of(row: BaseRow) -> Base:
+    return Base(row.fingerprint, row.repository, row.revision, row.path)
+
+
+def pin_of(row: BaseRow) -> Pin:
+    return Pin(row.key, base_of(row), row.config, row.hashes, row.tensors)
+
+
+def find(session: Session, key: str) -> Pin | None:
+    row = session.get(BaseRow, key)
+    return pin_of(row) if row else None
+
+
+def save(session: Session, pin: Pin) -> BaseRow:
+    """Add a base, or fill in its fingerprint. Nothing else of a base ever changes."""
+    row = session.get(BaseRow, pin.key)
+    if row is None:
+        row = BaseRow(key=pin.key, config=pin.config, hashes=pin.hashes)
+        row.repository, row.revision = pin.base.repository, pin.base.revision
+        row.path = pin.base.path
+        session.add(row)
+    if row.fingerprint is None:
+        row.fingerprint, row.tensors = pin.base.fingerprint, pin.tensors
+    return row
+
+
+def copies(session: Session, fingerprint: str) -> list[Base]:
+    """Every place where these weights have been seen."""
+    rows = session.scalars(select(BaseRow).where(BaseRow.fingerprint == fingerprint))
+    return list(map(base_of, rows))

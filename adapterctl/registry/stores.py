@@ -1,0 +1,90 @@
+"""A registry's store: where it is, and reading and writing a version's files in it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+from adapterctl import cache
+from adapterctl.errors import InputError, RefusedError, UsageError
+from adapterctl.parallel import Workers
+from adapterctl.registry.blobs import Blobs, Folder, Remote
+from adapterctl.registry.database import Database
+from adapterctl.registry.values import File
+
+
+def normalise(address: str) -> str:
+    """The address as every member of a team can use it."""
+    address = address.removeprefix("file://")
+    if "://" not in address:
+        return os.path.realpath(Path(address).expanduser())
+    parts = urlsplit(address)
+    if "@" in address or dict(parse_qsl(parts.query)).keys() - {"endpoint_url"} or parts.fragment:
+        raise UsageError(
+            "The store's address is kept in the database, so it may hold no credentials.",
+            hint="Its one option is ?endpoint_url=URL. Give credentials in the environment.",
+        )
+    return address
+
+
+class Store:
+    """Each registry has a folder of its own in the store, so none can collect another's blobs."""
+
+    def __init__(self, database: Database, address: str, identity: str) -> None:
+        """With no ``address``, it lies beside the SQLite file, and moves with it."""
+        self._is_own = not address
+        self.address = address or str(Path(str(database.file)).with_name("blobs"))
+        self.blobs: Blobs
+        if "://" in self.address:
+            url, _, query = self.address.partition("?")
+            local = Folder(cache.folder("blobs") / identity)
+            self.blobs = Remote(f"{url.rstrip('/')}/{identity}", dict(parse_qsl(query)), local)
+        else:
+            self.blobs = Folder(Path(self.address, identity))
+
+    @classmethod
+    def of(cls, database: Database) -> "Store":
+        settings = database.settings()
+        return cls(database, settings["store"], settings["identity"])
+
+    def require_reachable(self) -> None:
+        if self.blobs.is_marked():
+            return
+        if not self._is_own:
+            raise InputError(
+                f"This registry's files are not in {self.address}, as seen from here.",
+                hint="Check the mount or the endpoint. If the store was moved, run "
+                "`adapterctl init --store NEW`.",
+            )
+        self.blobs.mark()
+
+    def put(self, sources: Mapping[str, Path], workers: Workers) -> list[File]:
+        self.require_reachable()
+        stored = workers.map(self.blobs.put, sources.values())
+        return [File(name, *blob) for name, blob in zip(sources, stored, strict=True)]
+
+    def confirm(self, files: Iterable[File], sources: Mapping[str, Path]) -> None:
+        """Call under the writers' lock. Until then, `gc` may take a blob that no row names."""
+        for file in files:
+            blob = (file.sha256, file.size)
+            if (
+                self.blobs.size(file.sha256) != file.size
+                and self.blobs.put(sources[file.name]) != blob
+            ):
+                raise InputError(f"{sources[file.name]} changed while it was being stored.")
+
+    def fetch(self, label: str, files: list[File], workers: Workers) -> dict[str, Path]:
+        """A checked local copy of each file, by name. They are the store's own: only read them."""
+        found = workers.map(lambda file: self.blobs.path(file.sha256), files)
+        paths = dict(zip(files, found, strict=True))
+        if faults := [self.fault(file) for file, path in paths.items() if path is None]:
+            self.require_reachable()
+            raise RefusedError(f"The store has lost files of {label}.", faults, REPAIR)
+        return {file.name: path for file, path in paths.items() if path}
+
+    def fault(self, file: File) -> str:
+        state = "missing" if self.blobs.size(file.sha256) is None else "damaged"
+        return f"{file.name} is {state} (blob {file.sha256})."
+
+
+REPAIR = "Adding the same folder again, under any name, repairs them."

@@ -1,0 +1,1 @@
+"""What a repository on the Hub holds: the files, the card and the manifest. No network here."""
