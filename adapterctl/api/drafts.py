@@ -77,6 +77,7 @@ def draft(
         pin=pin,
         training=training.as_json() if training else {},
         method=adapter.method,
+        task=adapter.role.task,
         rank=max(outline.ranks, default=None),
         alpha=max(outline.alphas, default=None),
         targets=outline.targets,

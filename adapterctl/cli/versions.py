@@ -22,6 +22,7 @@ def facts(version: adapterctl.Details) -> list[str]:
         "base fingerprint": version.base.fingerprint or "filled in at its first use",
         "trained on": pairs(quantised) if quantised else version.trained_on,
         "method": version.method,
+        "task": version.task,
         "rank": version.rank,
         "alpha": version.alpha and f"{version.alpha:g}",
         "targets": some(version.targets, 12),

@@ -200,6 +200,7 @@ def _describe(session: Session, chosen: Select[int]) -> list[Version]:
             base=Base(*row[-len(place) :]),
             trained_on=_kind(row.training),
             method=row.method,
+            task=row.task,
             rank=row.rank,
             alpha=row.alpha,
             targets=row.targets,

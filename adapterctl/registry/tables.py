@@ -121,6 +121,7 @@ class VersionRow(Signed, Row):
     training: Mapped[Document]  # As adapterctl.json has it; empty when that is unknown.
     quantisation: Mapped[str]  # The same in one word, as `About` has it.
     method: Mapped[str]
+    task: Mapped[str | None]
     rank: Mapped[int | None]
     alpha: Mapped[float | None]
     targets: Mapped[Document]

@@ -73,6 +73,7 @@ class Version:
     base: Base
     trained_on: str | None  # "nf4", "fp4", "int8" or "none"; None when unknown.
     method: str
+    task: str | None  # PEFT's task_type.
     rank: int | None  # The largest, where its modules differ.
     alpha: float | None
     targets: list[str]

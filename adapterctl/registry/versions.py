@@ -32,6 +32,7 @@ class Draft:
     pin: Pin
     training: Json
     method: str
+    task: str | None
     rank: int | None
     alpha: float | None
     targets: list[str]
@@ -98,6 +99,7 @@ def insert(session: Session, name: str, draft: Draft, files: Collection[File]) -
         training=draft.training,
         quantisation=results.quantisation_of(draft.training),
         method=draft.method,
+        task=draft.task,
         rank=draft.rank,
         alpha=draft.alpha,
         targets=draft.targets,
@@ -120,6 +122,7 @@ def draft_of(row: VersionRow) -> Draft:
         pin=bases.pin_of(row.base),
         training=row.training,
         method=row.method,
+        task=row.task,
         rank=row.rank,
         alpha=row.alpha,
         targets=row.targets,

@@ -87,6 +87,7 @@ def upgrade() -> None:
         required("training", sa.Text),
         required("quantisation", sa.Text),
         required("method", sa.Text),
+        sa.Column("task", sa.Text),
         sa.Column("rank", sa.Integer),
         sa.Column("alpha", sa.Double),
         required("targets", sa.Text),
