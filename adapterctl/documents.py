@@ -1,6 +1,7 @@
 """JSON documents: reading users' files within a size limit, writing ours, and digests."""
 
 import hashlib
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,17 @@ def read_document(path: Path) -> bytes:
     data = path.read_bytes()
     refuse_lfs_pointer(path, data)
     return data
+
+
+def decode(data: bytes, where: Path) -> str:
+    """A user's text, with every kind of line end as a newline."""
+    try:
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{where}, line {line}, is not UTF-8: {error.reason}.", hint="Save it as UTF-8."
+        ) from error
 
 
 def read_object(path: Path) -> Json:

@@ -42,6 +42,12 @@ class RefusedError(AdapterctlError):
     exit_code = 3
 
 
+class InconclusiveError(AdapterctlError):
+    """Ran, and found too little evidence to decide."""
+
+    exit_code = 4
+
+
 def condense(problems: Sequence[str]) -> list[str]:
     """A long list with the problems that differ only in a layer's number folded together."""
     if len(problems) <= _LISTED_IN_FULL:

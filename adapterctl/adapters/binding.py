@@ -58,6 +58,8 @@ class Binding:
 
 def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: bool) -> Layout:
     """The base's layout in the class that the adapters were trained in."""
+    if not adapters:
+        return layout_of(base, Role("CAUSAL_LM"), (), trust_remote_code)
     names = {entry.target for adapter in adapters for entry in adapter.entries}
     # Of several, one that brings a head decides.
     leader = max(adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries))

@@ -7,6 +7,10 @@ from adapterctl.adapters.updates import Entry, Gain, LowRank, OnParameter, Shift
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import count, some
 
+IDLE = (
+    "It changes nothing: every update is zero, as it is before training. "
+    "It was saved before the first step, or its tensors never got gradients."
+)
 _GATHER = (
     "DeepSpeed ZeRO-3 and FSDP save this when the parameters are not gathered first. Save again "
     "with stage3_gather_16bit_weights_on_model_save or a full state dict, or run zero_to_fp32.py."
@@ -34,12 +38,7 @@ def of_sizes(method: str, tensors: dict[str, Tensor]) -> list[str]:
 
 
 def of_effect(entries: list[Entry]) -> list[str]:
-    if entries and not any(map(changes_something, entries)):
-        return [
-            "It changes nothing: every update is zero, as it is before training. "
-            "It was saved before the first step, or its tensors never got gradients."
-        ]
-    return []
+    return [IDLE] if entries and not any(map(changes_something, entries)) else []
 
 
 def idle_factors(adapter: Adapter) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from blake3 import blake3
 
-from adapterctl.adapters import checks, entries, folders, keys, methods, mlx, provenance, settings
+from adapterctl.adapters import checks, entries, folders, keys, mlx, provenance, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Entry
 from adapterctl.checkpoints import files
@@ -73,7 +73,7 @@ def assemble(
     unreadable = checks.of_sizes(method, tensors) + repaired.problems
     obstacles = settings.obstacles(config)
     found: list[Entry] = []
-    parseable = not methods.obstacle(method) and not any(map(config.get, settings.UNMERGEABLE))
+    parseable = settings.changes_only_weights(config)
     if parseable and not unreadable and all(tensor.is_numeric for tensor in tensors.values()):
         found, faults = entries.parse(config, tensors)
         problems += faults or checks.of_effect(found)

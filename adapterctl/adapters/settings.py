@@ -159,6 +159,11 @@ def unknown_field(name: str, value: object) -> str:
     )
 
 
+def changes_only_weights(config: Json) -> bool:
+    """Whether some change of the base's weights equals it, and the reader knows which."""
+    return not methods.obstacle(config["peft_type"]) and not any(map(config.get, UNMERGEABLE))
+
+
 def obstacles(config: Json) -> list[str]:
     method = config["peft_type"]
     if reason := methods.obstacle(method):

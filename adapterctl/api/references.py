@@ -95,4 +95,5 @@ def reference_for(
         Attachment(binding, ingredient.weight, ingredient.initial)
         for (binding, _), ingredient in zip(checked, ingredients, strict=True)
     ]
-    return Reference(base.stored, base.route.trained_on, attachments, trust_remote_code)
+    scheme = base.route.trained_on
+    return Reference(base.stored, scheme, base.layout, attachments, trust_remote_code)

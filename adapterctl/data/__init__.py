@@ -1,1 +1,1 @@
-"""Users' rows of text."""
+"""Users' rows of text, and the templates that turn them into prompts."""

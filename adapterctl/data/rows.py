@@ -1,11 +1,110 @@
-"""Read examples from a JSON Lines file."""
+"""Read rows from JSON Lines, JSON, CSV and TSV files."""
 
-import io
+import ast
+import contextlib
+import json
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from adapterctl.documents import Json, parse_object, read_document
-from adapterctl.errors import InputError
+from adapterctl.data import formats
+from adapterctl.documents import Json, decode, read_document
+from adapterctl.errors import InputError, some
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ABSENT = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """Fields are found whatever their case, and ``a.b`` is the field ``b`` inside ``a``."""
+
+    fields: Json
+    path: Path
+    line: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def error(self, fault: str, hint: str = "") -> InputError:
+        return InputError(f"{self.where}, {fault}.", hint=hint)
+
+    def has(self, name: str) -> bool:
+        return self._find(self.fields, name) is not _ABSENT
+
+    def value(self, name: str) -> Any:
+        if (found := self._find(self.fields, name)) is _ABSENT:
+            raise self.error(f"has no field {name!r}", f"It has {some(map(repr, self.fields), 8)}.")
+        return found
+
+    def text(self, name: str) -> str:
+        return self._as_text(self.value(name), name)
+
+    def texts(self, name: str) -> list[str]:
+        """A list. In a table's cell it is written as JSON, or as pandas writes it."""
+        value = self.value(name)
+        for parse in (json.loads, ast.literal_eval):
+            if isinstance(value, str):
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                    value = parse(value.strip())
+        if not isinstance(value, list):
+            raise self.error(
+                f"has {_shown(value)} in {name!r}, where a list belongs", 'Write it as ["a", "b"].'
+            )
+        return [self._as_text(entry, name) for entry in value]
+
+    def number(self, name: str) -> float:
+        text = self.text(name).strip().lower()
+        with contextlib.suppress(ValueError):
+            if math.isfinite(number := float({"true": "1", "false": "0"}.get(text, text))):
+                return number
+        raise self.error(
+            f"has {_shown(text)} in {name!r}, where a number belongs", "Write it as in 0.25."
+        )
+
+    def _as_text(self, value: object, name: str) -> str:
+        if isinstance(value, int | float):
+            return json.dumps(value)
+        if not isinstance(value, str):
+            raise self.error(f"has {_shown(value)} in {name!r}, where text belongs")
+        if _SURROGATE.search(value):
+            raise self.error(f"has half of a UTF-16 surrogate pair in {name!r}")
+        return value
+
+    def _find(self, fields: object, name: str) -> Any:
+        if not isinstance(fields, dict):
+            return _ABSENT
+        if name in fields:
+            return fields[name]
+        alike = [key for key in fields if key.strip().casefold() == name.strip().casefold()]
+        if len(alike) > 1:
+            raise self.error(f"has both {' and '.join(map(repr, alike))}, so {name!r} is ambiguous")
+        if alike:
+            return fields[alike[0]]
+        outer, dot, inner = name.partition(".")
+        return self._find(self._find(fields, outer), inner) if dot else _ABSENT
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def read_rows(path: Path) -> list[Row]:
+    return parse_rows(read_document(path), path)
+
+
+def parse_rows(data: bytes, path: Path) -> list[Row]:
+    """Every row, or an error. A file is read as JSON unless its name ends in .csv or .tsv."""
+    delimited = path.suffix.lower() in (".csv", ".tsv")
+    split = formats.delimited_records if delimited else formats.json_records
+    rows = [Row(fields, path, line) for line, fields in split(decode(data, path), path)]
+    if not rows:
+        raise InputError(f"{path} has no rows.")
+    return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,28 +115,18 @@ class Example:
 
 def read_examples(path: Path) -> list[Example]:
     """Each row has ``prompt`` and ``completion``, or ``messages``, or ``text``."""
-    try:
-        text = read_document(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8: {error.reason} at byte {error.start}.") from error
-    examples = [
-        _example(parse_object(line.encode(), where := f"{path}, line {number},"), where)
-        for number, line in enumerate(io.StringIO(text, newline=None), 1)
-        if line.strip()
-    ]
-    if not examples:
-        raise InputError(f"{path} has no rows.")
-    return examples
+    return [_example(row) for row in read_rows(path)]
 
 
-def _example(row: Json, where: str) -> Example:
-    match {name.strip().lower(): value for name, value in row.items()}:
+def _example(row: Row) -> Example:
+    names = ("prompt", "completion", "messages", "text")
+    match {name: row.value(name) for name in names if row.has(name)}:
         case {"prompt": str(prompt), "completion": str(completion)}:
             return Example(prompt, completion)
         case {"messages": [*turns, {"role": "assistant", "content": str(answer)}]} if turns:
             return Example(turns, answer)
         case {"text": str(text)} if text:
             return Example("", text)
-    raise InputError(
-        f"{where} needs prompt and completion, or text, or messages that end with the assistant's."
+    raise row.error(
+        "needs prompt and completion, or text, or messages that end with the assistant's"
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +26,9 @@ class Reference:
 
     base: Checkpoint
     scheme: Scheme | None  # The base's quantisation, whether stored or applied on loading.
+    layout: Layout
     attachments: Sequence[Attachment]
     trust_remote_code: bool
-
-    @property
-    def layout(self) -> Layout:
-        return self.attachments[0].binding.layout
 
     @property
     def resized(self) -> dict[str, int]:
@@ -43,16 +40,19 @@ def torch_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return dtype
 
 
-@contextmanager
-def running(reference: Reference) -> Iterator[None]:
-    """The setting for loading and running models, which leaves the caller's own as it was."""
+def require_memory(reference: Reference, hint: str) -> None:
     needed = 4 * sum(math.prod(found.shape) for found in reference.layout.parameters.values())
     if needed > (available := psutil.virtual_memory().available):
         raise InputError(
             f"Running {reference.base.label} in float32 takes {size(needed)} of memory, "
             f"and {size(available)} is free.",
-            hint="--quick checks the digests without running it.",
+            hint=hint,
         )
+
+
+@contextmanager
+def inference(hint: str = "") -> Iterator[None]:
+    """The setting for loading and running models, which leaves the caller's own as it was."""
     import_bitsandbytes()
     try:
         with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -61,10 +61,15 @@ def running(reference: Reference) -> Iterator[None]:
         raise
     except Exception as error:  # A model's own forward pass can raise anything.
         raise InputError(
-            "transformers could not run the models.",
-            [f"{type(error).__name__}: {error}"],
-            "--quick checks the digests without running them.",
+            "transformers could not run the models.", [f"{type(error).__name__}: {error}"], hint
         ) from error
+
+
+def running(reference: Reference) -> AbstractContextManager[None]:
+    """`inference`, for `verify`."""
+    hint = "--quick checks the digests without running a model."
+    require_memory(reference, hint)
+    return inference(hint)
 
 
 def load(

@@ -1,0 +1,1 @@
+"""Suites, scores, paired statistics and verdicts. Only `measuring` runs a model."""

@@ -1,0 +1,124 @@
+"""Get models' scores on a suite: the stored ones, and the rest by running the models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from adapterctl.checkpoints.layout import Role
+from adapterctl.documents import digest_of
+from adapterctl.errors import InconclusiveError, InputError
+from adapterctl.evaluation.scores import Scores
+from adapterctl.evaluation.settings import Harness, Recorded
+from adapterctl.evaluation.subjects import Subject, is_causal
+from adapterctl.evaluation.suites import Suite, Task
+from adapterctl.evaluation.verdicts import Run
+from adapterctl.parallel import Progress
+
+if TYPE_CHECKING:
+    from adapterctl.runtime.language import LanguageModel
+
+_SCORING = 1  # Raise it when a change to the code changes scores, so that none is used again.
+
+
+class Store(Protocol):
+    def find(self, subject: Subject, key: str) -> Scores | None: ...
+
+    def keep(self, subject: Subject, key: str, task: str, scores: Scores) -> None: ...
+
+
+def recorded_key(name: str) -> str:
+    """Scores from elsewhere bring no data to digest. Their items are checked when they are paired."""
+    return digest_of(["recorded", name])
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    device: str = "auto"
+    trust_remote_code: bool = False
+    progress: Progress | None = None
+
+
+class Evaluator:
+    def __init__(self, suite: Suite, store: Store, options: Options) -> None:
+        self._tasks, self._store, self._options = suite.tasks, store, options
+        self._harnessed = {}
+        for task in suite.tasks:
+            if isinstance(task.settings, Harness):
+                from adapterctl.evaluation.harness import LoadedTask
+
+                self._harnessed[task.name] = LoadedTask(task)
+
+    def runs(self, subjects: Sequence[Subject]) -> list[Run]:
+        """Every subject's scores on every task. Give a base before its adapters."""
+        self._require_recorded(subjects)
+        self.measure(subjects)
+        return [
+            Run(subject.label, [s for task in self._tasks if (s := self.find(subject, task))])
+            for subject in subjects
+        ]
+
+    def find(self, subject: Subject, task: Task) -> Scores | None:
+        return self._store.find(subject, self._key(task))
+
+    def _key(self, task: Task) -> str:
+        if isinstance(task.settings, Recorded):
+            return recorded_key(task.settings.source)
+        return digest_of([_SCORING, self._harnessed.get(task.name, task).digest])
+
+    def _require_recorded(self, subjects: Sequence[Subject]) -> None:
+        if lacking := [
+            f"{subject.label} has none for {task.settings.source}."
+            for task in self._tasks
+            if isinstance(task.settings, Recorded)
+            for subject in subjects
+            if not self.find(subject, task)
+        ]:
+            raise InconclusiveError(
+                "The suite needs scores that have not been recorded.",
+                lacking,
+                "Store them with `adapterctl eval record` or `eval import`; "
+                "for an adapter's base, add --baseline.",
+            )
+
+    def measure(self, subjects: Sequence[Subject]) -> None:
+        """Score and store whatever is not stored yet, a task at a time."""
+        runnable = [task for task in self._tasks if not isinstance(task.settings, Recorded)]
+        waiting = [s for s in subjects if not all(self.find(s, task) for task in runnable)]
+        if not waiting:
+            return
+        for subject in reversed(waiting):
+            _require_causal(subject)
+        from adapterctl.evaluation.opening import reference_to
+        from adapterctl.runtime.hosting import Host
+        from adapterctl.runtime.language import LanguageModel
+        from adapterctl.runtime.loading import inference
+
+        host = Host(self._options.device)
+        references = [reference_to(s, self._options.trust_remote_code) for s in waiting]
+        for subject, reference in zip(waiting, references, strict=True):
+            with inference():
+                opened = host.open(reference, subject.files)
+            model = LanguageModel(subject.label, *opened, self._options.progress)
+            for task in (task for task in runnable if not self.find(subject, task)):
+                with inference():
+                    scores = self._score(subject, model, task)
+                self._store.keep(subject, self._key(task), task.name, scores)
+            del opened, model  # So that two models are never in memory together.
+
+    def _score(self, subject: Subject, model: "LanguageModel", task: Task) -> Scores:
+        from adapterctl.evaluation.measuring import measure
+
+        if loaded := self._harnessed.get(task.name):
+            return loaded.measure(model)
+        base = subject.base and (self.find(subject.base, task) or Scores(origin="measured"))
+        return measure(model, task, base)
+
+
+def _require_causal(subject: Subject) -> None:
+    role = subject.ingredient.adapter.role if subject.ingredient else Role("CAUSAL_LM")
+    if not is_causal(subject.checkpoint.config, role):
+        raise InputError(
+            f"{subject.label} is not a causal language model, so this suite can't score it.",
+            hint="Store its scores with `adapterctl eval record`, gate it on a suite of recorded "
+            "tasks, and make that an alias's suite with `adapterctl protect ALIAS --suite FILE`.",
+        )

@@ -1,0 +1,209 @@
+"""What a suite file may say. docs/suites.md describes each field."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+import yaml
+from pydantic import AfterValidator, Field, model_validator
+
+from adapterctl.data.answers import Form
+from adapterctl.data.templates import Template
+from adapterctl.errors import InputError
+
+_SHARES = ("acc", "acc_norm", "exact_match")
+_HIGHER_IS_BETTER = {
+    **dict.fromkeys((*_SHARES, "logprob", "accuracy", "f1", "precision", "recall", "mcc"), True),
+    **dict.fromkeys(("auc", "bleu", "chrf", "rouge1", "rouge2", "rougel", "iou", "map"), True),
+    **dict.fromkeys(("bits_per_byte", "perplexity", "word_perplexity", "byte_perplexity"), False),
+    **dict.fromkeys(("loss", "wer", "cer", "ter", "mae", "mse", "rmse", "brier_score"), False),
+}
+
+
+def _template(source: str) -> str:
+    Template.parse(source)
+    return source
+
+
+def _pattern(source: str) -> str:
+    try:
+        groups = re.compile(source).groups
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from error
+    if groups > 1:
+        raise ValueError("has more than one group. Write the others as (?:...)")
+    return source
+
+
+Name = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, AfterValidator(_template)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
+Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class _Task(_Strict):
+    """What decides a task. None of it changes a score."""
+
+    name: Name
+    description: str = ""
+    metric: str
+    max_drop: Margin | None = None
+    min_gain: Margin | None = None
+
+    _OWN_METRICS: ClassVar[bool] = True
+
+    @property
+    def rises(self) -> bool:
+        """Whether a higher score is a better one."""
+        return _HIGHER_IS_BETTER[self.metric.partition(",")[0].lower()]
+
+    @model_validator(mode="after")
+    def _check_margins(self) -> Self:
+        largest = max(self.max_drop or 0, self.min_gain or 0)
+        if self._OWN_METRICS and self.metric in _SHARES and largest > 1:
+            raise ValueError(f"has a margin above 1. In {self.metric}, 2 points are 0.02")
+        return self
+
+
+class _OnRows(_Task):
+    data: Name
+    limit: pydantic.PositiveInt | None = None
+    chat: bool | None = None
+
+
+class Choice(_OnRows):
+    kind: Literal["choice"]
+    metric: Literal["acc", "acc_norm", "logprob"] = "acc"
+    prompt: Text
+    choices: Name | list[Name] = "choices"
+    answer: Name = "answer"
+    answer_as: Form | None = None
+
+
+class Passages(_OnRows):
+    kind: Literal["text"]
+    metric: Literal["bits_per_byte", "perplexity", "acc"] = "bits_per_byte"
+    text: Text | None = None
+    prompt: Text | None = None
+    completion: Text | None = None
+
+    @model_validator(mode="after")
+    def _check_templates(self) -> Self:
+        given = (self.text is not None, self.prompt is not None, self.completion is not None)
+        if given not in ((True, False, False), (False, True, True)):
+            raise ValueError("needs either text, or both prompt and completion")
+        if self.text is not None and (self.chat or self.metric == "acc"):
+            raise ValueError("needs prompt and completion for chat or acc")
+        return self
+
+
+class Generate(_OnRows):
+    kind: Literal["generate"]
+    metric: Literal["exact_match"] = "exact_match"
+    prompt: Text
+    answer: Name = "answer"
+    extract: Pattern | None = None
+    answer_extract: Pattern | None = None
+    ignore: Pattern | None = None
+    until: list[Name] = Field(default_factory=list)
+    max_tokens: pydantic.PositiveInt = 256
+
+
+class _Foreign(_Task):
+    """A task whose metrics are another tool's."""
+
+    task: Name | None = None  # Its name there, if that is not `name`.
+    higher_is_better: bool | None = None
+
+    @property
+    def source(self) -> str:
+        return self.task or self.name
+
+    @property
+    def rises(self) -> bool:
+        return super().rises if self.higher_is_better is None else self.higher_is_better
+
+    @model_validator(mode="after")
+    def _check_direction(self) -> Self:
+        try:
+            _ = self.rises
+        except KeyError:
+            raise ValueError(f"needs higher_is_better: true or false for {self.metric}") from None
+        return self
+
+
+class Harness(_Foreign):
+    kind: Literal["lm-eval"]
+    metric: Name = "acc"
+    include: Name | None = None
+    shots: pydantic.NonNegativeInt | None = None
+    limit: pydantic.PositiveInt | None = None
+    chat: bool | None = None
+
+
+class Recorded(_Foreign):
+    kind: Literal["recorded"]
+    metric: Name
+
+    _OWN_METRICS = False  # Some tools give accuracy in percent.
+
+
+Settings = Choice | Passages | Generate | Harness | Recorded
+
+
+class SuiteFile(_Strict):
+    description: str = ""
+    chat: bool = False
+    tasks: list[Annotated[Settings, Field(discriminator="kind")]] = Field(min_length=1)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML keeps the last of two equal keys, which would drop a margin or a list of tasks."""
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse(text: str, path: Path) -> SuiteFile:
+    try:
+        found = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}," if mark else path
+        reason = getattr(error, "problem", error)
+        raise InputError(f"{where} is not valid YAML: {reason}.") from error
+    if not isinstance(found, dict):
+        raise InputError(f"{path} is not a suite: it has no tasks.", hint="See docs/suites.md.")
+    try:
+        return SuiteFile.model_validate(found)
+    except pydantic.ValidationError as error:
+        faults = [_fault(fault, yaml.compose(text, _Loader)) for fault in error.errors()]
+        raise InputError(f"{path} is not a valid suite.", faults) from error
+
+
+def _fault(fault: Any, node: Any) -> str:
+    """A validation error, by the line of the deepest node that it names."""
+    subject, steps = "the suite", fault["loc"]
+    for step in steps[:2] + steps[3:]:  # After a task's number comes its kind.
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            node, subject = node.value[step], "the task" if subject == "tasks" else subject
+        elif isinstance(node, yaml.MappingNode):
+            inside = {key.value: value for key, value in node.value}
+            node, subject = (inside[step], step) if step in inside else (node, subject)
+    reason = {
+        "extra_forbidden": " is not a setting here",
+        "missing": f" needs {fault['loc'][-1]}",
+        "string_type": " must be text. Put it in quotation marks",
+        "union_tag_not_found": " needs kind",
+        "value_error": f" {fault.get('ctx', {}).get('error')}",
+    }.get(fault["type"], f": {fault['msg']}")
+    return f"Line {node.start_mark.line + 1}: {subject}{reason}."

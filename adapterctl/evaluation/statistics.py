@@ -1,0 +1,116 @@
+"""One-sided confidence bounds on the difference between two models' scores on the same items."""
+
+import bisect
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from adapterctl.evaluation.scores import Series
+
+RISK = 0.05
+POWER = 0.8
+
+_MOST_ITEMS = 10**9
+_FEW_CHANGES = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Gain(ABC):
+    """How much better the candidate is. `-gain` is how much worse."""
+
+    mean: float
+    spread: float  # The standard deviation of the items' differences.
+    items: int
+
+    @abstractmethod
+    def lower(self, risk: float) -> float:
+        """The true gain is below this with a probability of at most ``risk``."""
+
+    def upper(self, risk: float) -> float:
+        return -(-self).lower(risk)
+
+    def __neg__(self) -> Self:
+        return replace(self, mean=-self.mean)
+
+    def items_to_clear(self, threshold: float, risk: float) -> int | None:
+        """How many items like these would put `lower` above ``threshold``, four times in five."""
+
+        def clears(items: int) -> bool:
+            bad_luck = ndtri(POWER) * self.spread / math.sqrt(items)
+            return bool(replace(self, items=items).lower(risk) - bad_luck >= threshold)
+
+        counts = range(self.items + 1, _MOST_ITEMS)
+        at = bisect.bisect_left(counts, True, key=clears)
+        return counts[at] if at < len(counts) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Flips(Gain):
+    """For right-or-wrong scores: Tango's score bound, with a correction for continuity.
+
+    It takes the variance that the bound itself implies, so it has a width when no item flipped.
+    """
+
+    flipped: float  # The share of the items on which the two models differ.
+
+    def lower(self, risk: float) -> float:
+        z, lost = -ndtri(risk), (self.flipped - self.mean) / 2
+
+        def is_rejected(gain: float) -> bool:
+            # The likeliest share of lost items, were `gain` the truth, is a quadratic's root.
+            b = (2 - self.mean) * gain - self.flipped
+            likeliest = (math.sqrt(max(b * b + 8 * lost * gain * (1 - gain), 0)) - b) / 4
+            variance = max(2 * likeliest + gain * (1 - gain), 0) / self.items
+            return bool(self.mean - gain - 0.5 / self.items > z * math.sqrt(variance))
+
+        low, high = -1.0, self.mean
+        while high - low > 1e-12:
+            middle = (low + high) / 2
+            low, high = (middle, high) if is_rejected(middle) else (low, middle)
+        return low
+
+
+@dataclass(frozen=True, slots=True)
+class Shift(Gain):
+    """For continuous scores: Student's bound, widened for what a sample tends to hide.
+
+    Damage falls on a few items, and a sample that misses them looks both better and tighter than
+    the truth. The Cornish-Fisher terms for skewness allow for that, and only ever widen the bound.
+    """
+
+    skewness: float
+    unseen: float  # Where few items changed at all, the size of a change that none of them shows.
+
+    def lower(self, risk: float) -> float:
+        if self.items < 2:
+            return -math.inf
+        root, t = math.sqrt(self.items), -stdtrit(self.items - 1, risk)
+        skew = self.skewness / root
+        t += abs(skew) * (2 * t**2 + 1) / 6 + skew**2 * 5 * t * (4 * t**2 - 1) / 72
+        return float(self.mean - t * self.spread / root + math.log(risk) * self.unseen / self.items)
+
+
+def compare(baseline: Series, candidate: Series) -> Gain:
+    """``candidate`` less ``baseline``. Their items are in the same order."""
+    mean, items = candidate.score - baseline.score, len(baseline.values)
+    changed = int(np.count_nonzero(candidate.values != baseline.values))
+    if _is_binary(baseline) and _is_binary(candidate):
+        return Flips(mean, math.sqrt(max(changed / items - mean**2, 0)), items, changed / items)
+    deviations = candidate.influence - baseline.influence
+    size = float(np.abs(deviations).max()) or 1.0  # Perplexities can be too large to cube.
+    scaled = deviations / size
+    spread = math.sqrt(scaled @ scaled / max(items - 1, 1))
+    skewness = float(np.mean((scaled / spread) ** 3)) if spread else 0.0
+    unseen = 0.0
+    if changed < min(_FEW_CHANGES, items / 2):
+        unseen = float(np.abs([baseline.values, candidate.values]).max())
+    return Shift(mean, spread * size, items, skewness, unseen)
+
+
+def _is_binary(series: Series) -> bool:
+    plain = not series.exponential and np.all(series.weights == series.weights[0])
+    return bool(plain and np.isin(series.values, (0, 1)).all())

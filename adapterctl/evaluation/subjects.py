@@ -1,0 +1,73 @@
+"""The models that get scored, and the digests that their scores are kept under."""
+
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from blake3 import blake3
+
+from adapterctl.adapters import folders
+from adapterctl.checkpoints.bitsandbytes import Scheme
+from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.layout import Role
+from adapterctl.documents import Json, digest_of, read_document
+from adapterctl.merging.companions import output_files
+from adapterctl.merging.contributions import Ingredient
+
+_DESCRIPTIVE = ("_name_or_path", "transformers_version", "use_cache")
+_CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A base, an adapter on a base, or a merged folder."""
+
+    label: str
+    checkpoint: Checkpoint
+    fingerprint: str  # The checkpoint's.
+    trained_on: Scheme | None  # The quantisation that the checkpoint is run in.
+    ingredient: Ingredient | None = None
+    base: "Subject | None" = None  # What it was made from. None for a base.
+
+    def with_adapter(self, ingredient: Ingredient) -> "Subject":
+        return replace(self, label=ingredient.adapter.label, ingredient=ingredient, base=self)
+
+    @property
+    def digest(self) -> str:
+        """What a verdict is about: the adapter's digest, or else the weights' fingerprint."""
+        return self.ingredient.adapter.digest if self.ingredient else self.fingerprint
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """Its tokenizer, chat template and own code: the files that a merge of it would have."""
+        adapters = [self.ingredient.adapter] if self.ingredient else []
+        return {
+            name: read_document(file) if isinstance(file, Path) else file
+            for name, file in sorted(output_files(self.checkpoint, adapters, {})[0].items())
+            if folders.is_companion(name) or ("/" not in name and name.endswith(".py"))
+        }
+
+    @cached_property
+    def key(self) -> str:
+        """The digest of everything about it that a score depends on."""
+        config = self.checkpoint.config
+        initial = self.ingredient and self.ingredient.initial
+        return digest_of(
+            [
+                self.digest,
+                initial.digest if initial else None,
+                self.fingerprint,
+                astuple(self.trained_on) if self.trained_on else None,
+                sorted(entry for entry in config.items() if entry[0] not in _DESCRIPTIVE),
+                {name: blake3(data).hexdigest() for name, data in self.files.items()},
+            ]
+        )
+
+
+def is_causal(config: Json, role: Role) -> bool:
+    """Whether a base with this config, in an adapter's role, predicts the next token of text."""
+    if role.task not in (None, "CAUSAL_LM") or config.get("is_encoder_decoder"):
+        return False
+    name = role.model_class or next(iter(config.get("architectures") or ()), "")
+    # Models with their own code name their classes as they like.
+    return name.endswith(_CAUSAL_CLASSES) or bool(role.task and not name.endswith("ForMaskedLM"))

@@ -1,0 +1,121 @@
+"""Hold one model at a time on a device, and load a base once for itself and its adapter."""
+
+import gc
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.tuners import lora
+
+from adapterctl.adapters import settings
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
+from adapterctl.errors import InputError, UsageError, some
+from adapterctl.runtime import loading
+from adapterctl.runtime.attaching import attach
+from adapterctl.runtime.loading import Reference
+from adapterctl.runtime.networks import Network
+
+_GENERATION = "generation_config.json"
+
+
+def choose_device(name: str) -> torch.device:
+    """``auto`` is the machine's accelerator, such as CUDA or MPS, or else the CPU."""
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return present or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise UsageError(
+            f"{name} is not a device.", hint="Use cpu, cuda, cuda:1 or mps."
+        ) from error
+    if device.type != "cpu" and not (
+        present
+        and present.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    ):
+        raise InputError(f"There is no device {name} here.", hint="Use --device auto.")
+    return device
+
+
+class Host:
+    """Use it within `loading.inference`. Opening a model spoils the one opened before."""
+
+    def __init__(self, device: str) -> None:
+        self._device = choose_device(device)
+        self._untouched: dict[object, Any] = {}
+
+    def open(self, reference: Reference, files: dict[str, bytes]) -> tuple[Network, Any]:
+        """The network and its tokenizer. ``files`` are the tokenizer's, and how it generates."""
+        model, wrapper = self._base(reference), None
+        if reference.attachments:
+            self._untouched.clear()
+            model.cpu()  # Where the adapter's tensors are.
+            adapter = reference.attachments[0].binding.adapter
+            if settings.changes_only_weights(adapter.config):
+                attach(model, reference.attachments)
+                _fold(model)
+            else:
+                wrapper = _wrap(model, adapter)
+        with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder:
+            for name, data in files.items():
+                (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+                path.write_bytes(data)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=model.config, trust_remote_code=reference.trust_remote_code
+            )
+            if _GENERATION in files:
+                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        network = Network(model, wrapper)
+        network.runner.to(self._device)
+        return network, tokenizer
+
+    def _base(self, reference: Reference) -> Any:
+        base, architecture = reference.base, reference.layout.architecture
+        key = (base.folder, reference.scheme, architecture, tuple(reference.resized.items()))
+        if key not in self._untouched:
+            self._untouched.clear()
+            gc.collect()
+            loading.require_memory(reference, "Score it elsewhere, and use `eval import`.")
+            model, unfilled = loading.load_base(reference)
+            if not model.can_generate() or model.config.is_encoder_decoder:
+                raise InputError(f"{base.label} is a {architecture}, not a causal language model.")
+            if unfilled:
+                raise InputError(f"{base.label} has no weights for {some(sorted(unfilled))}.")
+            self._untouched[key] = model
+        return self._untouched[key]
+
+
+def _fold(model: Any) -> None:
+    """Add plain LoRA updates to their float32 weights, which costs no more than running in float32.
+
+    A weight that is tied to another is left, since the update belongs to only one of them.
+    """
+    users = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
+    for path, layer in list(model.named_modules()):
+        if type(layer) is lora.Linear and not layer.lora_variant and not layer.lora_bias["default"]:
+            inner = layer.base_layer
+            if inner is layer.get_base_layer() and users[inner.weight.data_ptr()] == 1:
+                inner.weight += layer.get_delta_weight("default")
+                model.set_submodule(path, inner)
+
+
+def _wrap(model: Any, adapter: Adapter) -> Any:
+    """Attach an adapter that no change of weights equals, such as a learned prompt or prefix."""
+    state = {
+        (PEFT_PREFIX if "." in key and not key.startswith("base_model.") else "") + key: to_torch(t)
+        for key, t in adapter.tensors.items()
+    }
+    try:
+        config = peft_config(adapter.config, inference_mode=True, task_type="CAUSAL_LM")
+        wrapper = peft.get_peft_model(model, config).eval()
+        load_all(wrapper, state)
+    except Exception as error:  # Each method fails in its own way.
+        raise InputError(f"PEFT can't attach {adapter.label}: {error}") from error
+    return wrapper
