@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from adapterctl.registry.upkeep import Collected, DamageError, Health, Setup, Upgrade
-    from adapterctl.registry.values import Added, Details, Event, Move, Removed, Version
+    from adapterctl.registry.values import Added, Details, Event, Move, Protection, Removed, Version
 
 __all__ = [
     "AdapterctlError",
@@ -39,6 +39,7 @@ __all__ = [
     "Inspection",
     "MergeResult",
     "Move",
+    "Protection",
     "Pushed",
     "RefusedError",
     "Registry",
@@ -68,7 +69,7 @@ _MODULES = {
     "api.verify": ("Verification", "VerificationError", "verify"),
     "errors": ("AdapterctlError", "InconclusiveError", "InputError", "RefusedError", "UsageError"),
     "registry.upkeep": ("Collected", "DamageError", "Health", "Setup", "Upgrade"),
-    "registry.values": ("Added", "Details", "Event", "Move", "Removed", "Version"),
+    "registry.values": ("Added", "Details", "Event", "Move", "Protection", "Removed", "Version"),
 }
 
 

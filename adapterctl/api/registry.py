@@ -11,10 +11,19 @@ from contextvars import Token
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
+from adapterctl.api import promotion
 from adapterctl.errors import UsageError, io_errors
-from adapterctl.registry import addresses, aliases, history, listing, references, versions
+from adapterctl.registry import (
+    addresses,
+    aliases,
+    history,
+    listing,
+    protections,
+    references,
+    versions,
+)
 from adapterctl.registry.database import Database
-from adapterctl.registry.values import Added, Details, Event, Move, Removed, Version
+from adapterctl.registry.values import Added, Details, Event, Move, Protection, Removed, Version
 
 if TYPE_CHECKING:
     from adapterctl.api.get import Copy
@@ -46,11 +55,15 @@ class Registry:
     def __exit__(self, *exception: object) -> None:
         addresses.chosen.reset(self._entered.pop())
 
+    def _current(self) -> Registry:
+        """A twin to enter, so that threads can share this one."""
+        return Registry(self._database.address)
+
     @contextmanager
     def _working(self, progress: Progress | None = None) -> Iterator[Workers]:
         from adapterctl.parallel import Workers
 
-        with Registry(self._database.address), io_errors(), Workers(None, progress) as workers:
+        with self._current(), io_errors(), Workers(None, progress) as workers:
             yield workers
 
     def add(
@@ -188,12 +201,35 @@ class Registry:
             versions.annotate(session, row, tags, note, remove)
             return listing.details(session, row)
 
-    def promote(self, reference: str, alias: str) -> Move:
-        """Point an alias of a name at one of its versions."""
+    def promote(
+        self, reference: str, alias: str, *, run_gate: bool = False, override: str | None = None
+    ) -> Move:
+        """Point an alias at a version. A protected alias needs a pass, or an ``override``."""
+        found = references.parse(reference)
         references.check_alias(alias)
-        with self._database.writing() as session:
-            row = versions.resolve(session, references.parse(reference))
-            return aliases.promote(session, row, alias)
+        if override is not None and (
+            run_gate or not references.check_text(override, "The reason").strip()
+        ):
+            raise UsageError("--override needs a reason, and does not go with --run-gate.")
+        if run_gate:
+            with self._current():
+                found = promotion.gate_if_needed(self._database, found, alias)
+        return promotion.promote(self._database, found, alias, override)
+
+    def protect(
+        self, alias: str | None = None, *, suite: Location | None = None, remove: bool = False
+    ) -> builtins.list[Protection]:
+        """Set or remove the suite of ``ALIAS`` or ``NAME@ALIAS``. Returns every protection."""
+        if (suite is not None) + remove != (alias is not None):
+            raise UsageError("Give an alias with either --suite or --remove.")
+        if alias is not None and suite is not None:
+            with self._current(), io_errors():
+                promotion.protect(self._database, alias, suite)
+        elif alias is not None:
+            with self._database.writing() as session:
+                protections.unprotect(session, *promotion.parse_target(alias))
+        with self._database.reading() as session:
+            return protections.every(session)
 
     def rollback(self, reference: str) -> Move:
         """Return ``NAME@ALIAS`` to the version that held it before."""

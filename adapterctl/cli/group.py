@@ -11,7 +11,7 @@ _SECTIONS = {
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
-        *("promote", "rollback", "unalias", "rm", "push", "pull"),
+        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull"),
     ),
     "Its upkeep": ("init", "gc", "fsck", "db"),
 }
@@ -49,7 +49,8 @@ def verbs() -> None:
       0  done
       1  could not run: bad or missing input, the disk, the network
       2  wrong usage
-      3  ran, and refused: a failed verification, a wrong base
+      3  ran, and refused: a failed verification, a wrong base, a gate
+      4  too little evidence: an inconclusive gate, a promotion with no verdict
     """
 
 

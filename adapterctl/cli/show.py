@@ -23,6 +23,10 @@ def _render(version: adapterctl.Details) -> Iterator[str]:
             )
             for result in version.results
         ],
+        "Verdicts:": [
+            (v.time, v.author, v.verdict, f"{v.suite} ({v.suite_digest[:12]})")
+            for v in version.verdicts
+        ],
         "Exports:": [(e.time, e.author, e.command, e.destination) for e in version.exports],
         "Notes:": [(note.time, note.author, " ".join(note.text.split())) for note in version.notes],
     }

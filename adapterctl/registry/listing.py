@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Select, and_, exists, func, or_, select
 from sqlalchemy.orm import Session, aliased
 
 from adapterctl.errors import UsageError
-from adapterctl.registry import results, versions
+from adapterctl.registry import results, verdicts, versions
 from adapterctl.registry.tables import (
     AliasRow,
     BaseRow,
@@ -78,6 +78,7 @@ def details(session: Session, row: VersionRow) -> Details:
         **vars(_describe(session, _NAMED.where(VersionRow.id == row.id))[0]),
         quantization=row.training.get("trained_on"),
         base_config=row.base.config,
+        verdicts=list(verdicts.newest(session, row).values()),
         notes=[Note(note.text, note.author, note.time) for note in session.scalars(notes)],
         files=versions.files_of(session, row),
         exports=[

@@ -224,3 +224,33 @@ class EventRow(Signed, Row):
     number: Mapped[int | None]
     action: Mapped[str]
     details: Mapped[Document]
+
+
+class SuiteRow(Row):
+    __tablename__ = "suites"
+
+    digest: Mapped[Key]
+    name: Mapped[str]
+    archive: Mapped[bytes] = mapped_column(deferred=True)  # A ZIP of its settings and data.
+
+
+class ProtectionRow(Row):
+    __tablename__ = "protections"
+
+    name: Mapped[Key]  # Empty for every name.
+    alias: Mapped[Key]
+    # None for the general suite, as the running release has it.
+    suite_digest: Mapped[str | None] = mapped_column(ForeignKey("suites.digest"))
+
+    suite: Mapped[SuiteRow | None] = relationship()
+
+
+class VerdictRow(About, Signed, Row):
+    __tablename__ = "verdicts"
+    __table_args__ = (Index(None, "adapter"),)
+
+    id: Mapped[Id]
+    suite: Mapped[str]
+    suite_digest: Mapped[str]
+    verdict: Mapped[str]
+    report: Mapped[Document] = mapped_column(deferred=True)

@@ -33,6 +33,23 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
+class Ruling:
+    suite: str
+    suite_digest: str
+    verdict: str
+    author: str
+    time: str
+
+
+@dataclass(frozen=True, slots=True)
+class Protection:
+    name: str | None  # None for every name.
+    alias: str
+    suite: str
+    suite_digest: str | None  # None for the general suite, as the running release has it.
+
+
+@dataclass(frozen=True, slots=True)
 class Note:
     text: str
     author: str
@@ -95,6 +112,7 @@ class Version:
 class Details(Version):
     quantization: dict[str, Any] | None  # The kind, block size and double quantisation.
     base_config: dict[str, Any]
+    verdicts: list[Ruling]  # The newest under each suite.
     notes: list[Note]
     files: list[File]
     exports: list[Export]

@@ -1,0 +1,37 @@
+"""The gate's verdicts. Like results they belong to content, so a folder's holds for its version."""
+
+from dataclasses import asdict
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from adapterctl.documents import Json
+from adapterctl.registry import history, results, versions
+from adapterctl.registry.results import Subject
+from adapterctl.registry.tables import VerdictRow, VersionRow
+from adapterctl.registry.values import Ruling
+
+
+def record(
+    session: Session, subject: Subject, suite: str, suite_digest: str, verdict: str, report: Json
+) -> None:
+    found = {"suite": suite, "suite_digest": suite_digest, "verdict": verdict}
+    session.add(VerdictRow(**asdict(subject), **found, report=report))
+    for row in versions.with_digest(session, subject.adapter or ""):
+        if (
+            subject.base in (row.base.fingerprint, row.base_key)
+            and subject.quantisation == row.quantisation
+        ):
+            history.record(session, row, "gate", **found)
+
+
+def newest(session: Session, row: VersionRow) -> dict[str, Ruling]:
+    """A version's last verdict under each suite, by the suite's digest."""
+    query = select(VerdictRow).select_from(VersionRow).join(VersionRow.base)
+    query = query.join(VerdictRow, results.concerns_version(VerdictRow))
+    return {
+        found.suite_digest: Ruling(
+            found.suite, found.suite_digest, found.verdict, found.author, found.time
+        )
+        for found in session.scalars(query.where(VersionRow.id == row.id).order_by(VerdictRow.id))
+    }
