@@ -9,7 +9,7 @@ from adapterctl.checkpoints import files, headers
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.headers import Shaped
 from adapterctl.checkpoints.tensors import byte_count
-from adapterctl.documents import read_object, render
+from adapterctl.documents import parse_object, render
 from adapterctl.errors import UsageError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -94,7 +94,8 @@ def _numbered(base: Checkpoint, groups: list[dict[str, Shaped]]) -> Sharding:
 
 
 def _index(base: Checkpoint, groups: Mapping[str, Mapping[str, Shaped]]) -> bytes:
-    found = read_object(base.folder / base.index).get("metadata") if base.index else None
+    index = parse_object(base.file(base.index).bytes().tobytes(), base.index) if base.index else {}
+    found = index.get("metadata")
     metadata = found if isinstance(found, dict) else {}
     tensors = [tensor for group in groups.values() for tensor in group.values()]
     metadata["total_size"] = sum(byte_count(t.dtype, t.shape) for t in tensors)

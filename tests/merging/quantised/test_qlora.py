@@ -125,6 +125,27 @@ def test_quantising_in_the_stream_equals_loading_quantised(form, flags, tmp_path
     assert adapterctl.verify(out).passed
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"max_shard_size": "100KB"}], ids=str)
+def test_a_base_in_pickled_shards_dequantises(options, tmp_path, out):
+    qlora = Qlora(tmp_path)
+    adapter, tensors = qlora.train().folder, tensors_of(qlora.base.folder)
+    pickled = shutil.copytree(qlora.base.folder, tmp_path / "pickled")
+    (pickled / "model.safetensors").unlink()
+    homes = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        torch.save({name: t for name, t in tensors.items() if homes[name] == file}, pickled / file)
+    index = {"metadata": {"origin": "pickled"}, "weight_map": homes}
+    (pickled / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    adapterctl.merge(adapter, out, base=pickled, dequantize=True, **options)
+    assert read_json(out / "model.safetensors.index.json")["metadata"]["origin"] == "pickled"
+    assert adapterctl.verify(out).passed
+    if "dtype" not in options:
+        adapterctl.unmerge(out, tmp_path / "decoded")
+        found = weights(qlora.base.load(tmp_path / "decoded"))
+        wanted = weights(load(qlora.base, qlora.packed))
+        assert all(found[name].allclose(wanted[name], atol=1e-6) for name in wanted)
+
+
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_requantised_merge_loads_keeps_the_update_and_unmerges(form, tmp_path, out):
     qlora = Qlora(tmp_path, form=form, dtype=torch.bfloat16, max_shard_size="60KB")
