@@ -1,27 +1,30 @@
 """``verify --compare-bases``: measure the ways of merging a QLoRA adapter, and recommend one."""
 
 import shutil
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from adapterctl.api import inputs, references
-from adapterctl.checkpoints.bitsandbytes import Kind
+from adapterctl.checkpoints.bitsandbytes import Kind, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.data.rows import read_examples
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
-from adapterctl.merging.bases import as_trained
+from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.contributions import Ingredient
-from adapterctl.merging.plan import plan_merge
+from adapterctl.merging.plan import MergePlan, plan_merge
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.rounding import Rounding
 from adapterctl.outputs.receipts import read_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Workers
+
+if TYPE_CHECKING:
+    from adapterctl.runtime.comparing import Judge
 
 _LOSS_TOLERANCE = 0.02  # Of the gap between no adapter and the best candidate.
 
@@ -29,21 +32,41 @@ _LOSS_TOLERANCE = 0.02  # Of the gap between no adapter and the best candidate.
 @dataclass(frozen=True, slots=True)
 class _Way:
     name: str
-    rounding: Rounding
+    rounding: Rounding | Literal["auto"]
     dequantize: bool
     requantize: bool
+    fresh_scales: bool = False
 
     @property
     def flags(self) -> str:
         flags = "--dequantize" if self.dequantize else "--no-dequantize"
-        return flags + f" --requantize --rounding {self.rounding}" * self.requantize
+        flags += f" --requantize --rounding {self.rounding}" * self.requantize
+        return flags + " --fresh-scales" * self.fresh_scales
+
+    def asked(self, scheme: Scheme) -> Quantisation:
+        if not (self.dequantize or self.requantize):
+            return Quantisation(dequantize=False)
+        return replace(
+            Quantisation.trained_in(scheme),
+            quant_type=scheme.kind,
+            dequantize=self.dequantize,
+            requantize=self.requantize,
+            fresh_scales=self.fresh_scales,
+        )
 
 
 _WAYS = (
-    _Way("dequantised + update", "nearest", dequantize=True, requantize=False),
-    _Way("original + update", "nearest", dequantize=False, requantize=False),
+    _Way("dequantised + update", "auto", dequantize=True, requantize=False),
+    _Way("original + update", "auto", dequantize=False, requantize=False),
     _Way("quantised, nearest code", "nearest", dequantize=True, requantize=True),
     _Way("quantised, unbiased", "unbiased", dequantize=True, requantize=True),
+    _Way(
+        "quantised, unbiased, fresh scales",
+        "unbiased",
+        dequantize=True,
+        requantize=True,
+        fresh_scales=True,
+    ),
     _Way(
         "quantised, nearest code of original + update", "nearest", dequantize=False, requantize=True
     ),
@@ -53,7 +76,7 @@ _WAYS = (
 @dataclass(frozen=True, slots=True)
 class Candidate:
     name: str
-    flags: str | None  # What to pass to `merge`. None for the two rows that are not merges.
+    flags: str | None  # What to pass to `merge`. None for a row that it does not write.
     quantized: bool
     kept: float | None
     task_loss: float | None
@@ -100,55 +123,66 @@ def compare_bases(
         from adapterctl.runtime.comparing import Judge
 
         judge = Judge(reference, examples)
-        candidates = [
-            Candidate("attached adapter", None, False, None, judge.attached.loss, 0.0),
-            Candidate("no adapter", None, False, 0.0, *judge.relative(judge.bare)),
-        ]
-        for way in (way for way in _WAYS if way.dequantize or not trained.route.packed):
-            asked = Quantisation(way.dequantize, way.requantize)
-            if way.dequantize or way.requantize:
-                asked = replace(Quantisation.trained_in(scheme), quant_type=scheme.kind)
-                asked = replace(asked, dequantize=way.dequantize, requantize=way.requantize)
-            try:
-                kept = _merge(
-                    stored,
-                    ingredients,
-                    asked,
-                    way.rounding,
-                    scratch / "out",
-                    trust_remote_code,
-                    workers,
-                )
-            except RefusedError:  # Rounding erased all of it.
-                candidates.append(
-                    replace(candidates[1], name=way.name, flags=way.flags, quantized=way.requantize)
-                )
-                continue
-            found = judge.relative(judge.score(open_checkpoint(scratch / "out")))
-            candidates.append(Candidate(way.name, way.flags, way.requantize, kept, *found))
-            shutil.rmtree(scratch / "out")
-    best = _recommend(candidates[2:], candidates[1])
+        attached = Candidate("attached adapter", None, False, None, judge.attached.loss, 0.0)
+        bare = Candidate("no adapter", None, False, 0.0, *judge.relative(judge.bare))
+        trials = _Trials(stored, ingredients, trust_remote_code, workers, scratch / "out", judge)
+        ways = [way for way in _WAYS if way.dequantize or not trained.route.packed]
+        merges = [trials.merge(way, scheme) for way in ways]
+        feedback = trials.error_feedback(trained)
+    best = _recommend(merges, bare)
     if best is None:
         raise InputError("No way of merging keeps the adapter.", hint="Try --dtype float32.")
-    small = _recommend([found for found in candidates if found.quantized], candidates[1])
-    return Comparison(str(scheme), candidates, best, small)
+    small = _recommend([found for found in merges if found.quantized], bare)
+    return Comparison(str(scheme), [attached, bare, *merges, feedback], best, small)
 
 
-def _merge(
-    stored: Checkpoint,
-    ingredients: list[Ingredient],
-    flags: Quantisation,
-    rounding: Rounding,
-    folder: Path,
-    trust_remote_code: bool,
-    workers: Workers,
-) -> float | None:
-    trained = as_trained(stored, [i.adapter for i in ingredients], flags, trust_remote_code)
-    plan = plan_merge(trained, ingredients, workers)
-    plan, rounding, _ = choice.settle(plan, rounding if flags.requantize else "auto", workers)
-    job = exporter.Job(plan, rounding, keeps_adapters=False, keeps_undo=False, inherited=[])
-    with staged(folder, [], job.space_needed(), force=False) as stage:
-        return exporter.write(job, stage, workers).total.kept
+@dataclass(frozen=True, slots=True)
+class _Trials:
+    """Writes each candidate, scores it and removes it, so that one is on disk at a time."""
+
+    stored: Checkpoint
+    ingredients: list[Ingredient]
+    trust_remote_code: bool
+    workers: Workers
+    folder: Path
+    judge: "Judge"
+
+    def merge(self, way: _Way, scheme: Scheme) -> Candidate:
+        adapters = [ingredient.adapter for ingredient in self.ingredients]
+        trained = as_trained(self.stored, adapters, way.asked(scheme), self.trust_remote_code)
+        plan = plan_merge(trained, self.ingredients, self.workers)
+        kept: float | None
+        try:
+            with self._written(plan, way.rounding) as (output, kept):
+                scores = self.judge.score(output)
+        except RefusedError:  # Rounding erased all of it.
+            kept, scores = 0.0, self.judge.bare
+        return Candidate(way.name, way.flags, way.requantize, kept, *self.judge.relative(scores))
+
+    def error_feedback(self, trained: TrainedBase) -> Candidate:
+        # In float32, so that the only rounding is the one being measured.
+        plan = plan_merge(trained, self.ingredients, self.workers, dtype="F32")
+        before = {
+            trained.layout.places[step.base_name].parameter: step.source
+            for step in plan.steps.values()
+            if step.is_updated and step.base_name and step.base_name in trained.grids
+        }
+        with self._written(plan, "nearest") as (output, _):
+            kept, scores = self.judge.score_with_feedback(output, before)
+        name = "quantised, GPTQ-style error feedback"
+        return Candidate(name, None, True, kept, *self.judge.relative(scores))
+
+    @contextmanager
+    def _written(
+        self, plan: MergePlan, asked: Rounding | Literal["auto"]
+    ) -> Iterator[tuple[Checkpoint, float | None]]:
+        """The output, and how much of the update it kept."""
+        plan, rounding, _ = choice.settle(plan, asked, self.workers)
+        job = exporter.Job(plan, rounding, keeps_adapters=False, keeps_undo=False, inherited=[])
+        with staged(self.folder, [], job.space_needed(), force=False) as stage:
+            kept = exporter.write(job, stage, self.workers).total.kept
+        yield open_checkpoint(self.folder), kept
+        shutil.rmtree(self.folder)
 
 
 def _recommend(candidates: list[Candidate], bare: Candidate) -> str | None:

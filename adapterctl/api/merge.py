@@ -73,6 +73,7 @@ def merge(
     max_shard_size: int | str | None = None,
     dequantize: bool | None = None,
     requantize: bool = False,
+    fresh_scales: bool = False,
     trained_on: Kind | Literal["none"] | None = None,
     quant_type: Kind | None = None,
     block_size: int | None = None,
@@ -95,7 +96,11 @@ def merge(
         raise UsageError(f"The rounding must be auto, nearest or unbiased, not {rounding!r}.")
     if requantize and dtype is not None:
         raise UsageError("--dtype is for a float output, and --requantize writes a quantised one.")
-    flags = Quantisation(dequantize, requantize, trained_on, quant_type, block_size, double_quant)
+    if fresh_scales and not requantize:
+        raise UsageError("--fresh-scales goes with --requantize: a float output has no scales.")
+    flags = Quantisation(
+        dequantize, requantize, trained_on, quant_type, block_size, double_quant, fresh_scales
+    )
     wanted = None if dtype is None else _parse_dtype(dtype)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
     folder = Path(output).expanduser()

@@ -64,6 +64,9 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
     help="Merge into the quantised weights that QLoRA trained on, or into the original ones.",
 )
 @click.option("--requantize", is_flag=True, help="Write a bitsandbytes checkpoint.")
+@click.option(
+    "--fresh-scales", is_flag=True, help="With --requantize: never reuse the base's scales."
+)
 @options.trained_on
 @click.option("--quant-type", type=click.Choice(["nf4", "fp4", "int8"]), help="Default: nf4.")
 @options.block_size

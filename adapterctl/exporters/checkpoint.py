@@ -206,6 +206,7 @@ def _receipt(
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],
             "rounding": job.rounding,
+            **({"fresh_scales": True} if route.fresh_scales else {}),
         },
         trained_on=route.trained_on,
         quantized=route.output,

@@ -1,16 +1,22 @@
 """Score several outputs against one attached adapter."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pydoc_data.topics import topics
+from typing import Any
 
+import torch
 import transformers
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.data.rows import Example
 from adapterctl.errors import InputError
 from adapterctl.runtime import loading
 from adapterctl.runtime.attaching import attach
 from adapterctl.runtime.scoring import Scorer, Scores
+
+_CALIBRATION_ROWS, _CALIBRATION_LENGTH = 16, 128
 
 
 class Judge:
@@ -21,7 +27,9 @@ class Judge:
             if not model.can_generate() or model.config.is_encoder_decoder:
                 raise InputError("--compare-bases needs a causal language model.")
             longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-            self._scorer = Scorer(self._tokenizer(), examples, longest)
+            tokenizer = self._tokenizer()
+            self._scorer = Scorer(tokenizer, examples, longest)
+            self._calibration = calibration_tokens(tokenizer)[:, :longest]
             self.bare = self._scorer.score(model)
             attach(model, reference.attachments)
             self.attached = self._scorer.score(model)
@@ -38,6 +46,27 @@ class Judge:
         with loading.running(self._reference):
             return self._scorer.score(loading.load(output, self._reference)[0])
 
+    def score_with_feedback(
+        self, merged: Checkpoint, before: Mapping[str, Tensor]
+    ) -> tuple[float | None, Scores]:
+        """`kept` and the scores of a float merge, after `feedback.requantise`."""
+        reference = self._reference
+        assert reference.scheme is not None
+        gc.collect()
+        with loading.running(reference):
+            from adapterctl.runtime.feedback import requantise  # `running` imports bitsandbytes.
+
+            model, dtype = loading.load(merged, reference)[0], loading.torch_dtype(reference.base)
+            kept = requantise(model, before, self._calibration, reference.scheme, dtype)
+            return kept, self._scorer.score(model)
+
     def relative(self, scores: Scores) -> tuple[float | None, float]:
         """The task loss, and the KL from the attached adapter."""
         return scores.loss, self.attached.divergence(scores)
+
+
+def calibration_tokens(tokenizer: Any) -> torch.Tensor:
+    """From the end of Python's manual, since KL is measured on its start."""
+    wanted = _CALIBRATION_ROWS * _CALIBRATION_LENGTH
+    text = " ".join(" ".join(topics.values()).split()[-2 * wanted :])
+    return torch.tensor(tokenizer(text)["input_ids"][-wanted:]).view(_CALIBRATION_ROWS, -1)

@@ -24,6 +24,7 @@ class PackedStep:
     step: Step  # Its float merge, as (out, in).
     like: Packed  # The output's parts.
     grid: Grid | None  # The weight before the merge, when that is in the output's format.
+    fresh_scales: bool
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ def run(job: PackedStep, seed: int | None) -> tuple[Packed | None, Retention]:
         return job.grid.get(), Retention()
     step = gains.resolve(replace(job.step, dtype="F32"))
     rows = range(job.like.shape[0])
-    if job.grid and seed is not None:
+    if job.grid and seed is not None and not job.fresh_scales:
         # On its old scales a weight either stays or moves a level, which adds the least noise.
         packed, retention = _on_old_scales(job.grid, step, seed, rows)
         # But a block's largest weight can't move outwards, and a large update needs it to.

@@ -35,7 +35,7 @@ def repack(
             continue
         like = grid.like if same else Packed.outline(scheme, grid.like.shape, grid.like.dtype)
         turned = _transposed(step) if grid.transposed else step
-        packed[name] = PackedStep(turned, like, grid if same else None)
+        packed[name] = PackedStep(turned, like, grid if same else None, trained.route.fresh_scales)
     return plain, packed
 
 

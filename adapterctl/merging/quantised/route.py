@@ -22,6 +22,7 @@ class Quantisation:
     quant_type: Kind | None = None
     block_size: int | None = None
     double_quant: bool | None = None
+    fresh_scales: bool = False
 
     @classmethod
     def trained_in(cls, scheme: Scheme) -> "Quantisation":
@@ -52,6 +53,7 @@ class Route:
     trained_on: Scheme | None  # Of the weights that the adapter is merged into.
     output: Scheme | None
     note: str
+    fresh_scales: bool = False  # Even where the base's own scales would do.
 
     @property
     def quantises_base(self) -> bool:
@@ -68,7 +70,8 @@ def choose(base: Checkpoint, adapters: Sequence[Adapter], flags: Quantisation) -
         return _from_quantised(base, packed, adapters, flags)
     scheme, note = _training(adapters, flags)
     if flags.requantize:
-        return Route({}, scheme, flags.applied_to(scheme or Scheme(), flags.quant_type), note)
+        output = flags.applied_to(scheme or Scheme(), flags.quant_type)
+        return Route({}, scheme, output, note, flags.fresh_scales)
     if flags.has_format and scheme is None:
         raise UsageError("The quantisation's format goes with --dequantize or --requantize.")
     if scheme and flags.quant_type not in (None, scheme.kind):
@@ -92,7 +95,7 @@ def _from_quantised(
     for found in (adapter.training for adapter in adapters if adapter.training):
         if found.scheme is None or found.scheme.kind != scheme.kind:
             note += f" Training used {found.scheme or '16-bit weights'}, says {found.source}."
-    return Route(packed, scheme, wanted if flags.requantize else None, note)
+    return Route(packed, scheme, wanted if flags.requantize else None, note, flags.fresh_scales)
 
 
 def _training(adapters: Sequence[Adapter], flags: Quantisation) -> tuple[Scheme | None, str]:

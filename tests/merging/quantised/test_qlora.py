@@ -184,6 +184,30 @@ def test_unbiased_rounding_takes_new_scales_for_a_large_update(tmp_path, out):
     assert_unmerges(out, qlora.packed)
 
 
+@pytest.mark.parametrize(
+    ("form", "size"), [("nf4", 0.003), ("nf4-single", 0.003), ("fp4", 0.03), ("int8", 0.003)]
+)
+def test_fresh_scales_keep_the_update_verify_and_unmerge(form, size, tmp_path, out):
+    qlora = Qlora(tmp_path, form=form, dtype=torch.bfloat16)
+    adapter, usual = qlora.train(size=size).folder, tmp_path / "usual"
+    flags = {"base": qlora.packed, "requantize": True, "rounding": "unbiased"}
+    result = adapterctl.merge(adapter, out, fresh_scales=True, **flags)
+    adapterctl.merge(adapter, usual, **flags)
+    before, after = (weights(load(qlora.base, folder)) for folder in (qlora.packed, out))
+    assert result.kept == pytest.approx(kept(before, after, adapter), abs=0.01)
+    assert result.kept == pytest.approx(1, abs=0.1)
+    old, new, reused = map(tensors_of, (qlora.packed, out, usual))
+    scales = [name for name in old if name.endswith((".absmax", ".SCB"))]
+    moved = {name for name in scales if not old[name].equal(new[name])}
+    assert moved == {name for name in scales if name.split(".")[4] in qlora.base.family.targets}
+    assert any(old[name].equal(reused[name]) for name in moved)
+    fresh, plain = (read_json(f / ".adapterctl" / "receipt.json")["settings"] for f in (out, usual))
+    assert "fresh_scales" not in plain
+    assert fresh == plain | {"fresh_scales": True}
+    assert adapterctl.verify(out).passed
+    assert_unmerges(out, qlora.packed)
+
+
 def test_nearest_is_pefts_merge_and_verify_fails_both(tmp_path, out):
     qlora = Qlora(tmp_path, form="nf4-single")
     adapter = qlora.train(size=0.005).folder
@@ -295,6 +319,7 @@ def test_with_no_record_it_prints_the_assumption(adapter, out):
         {"trained_on": "nf4", "quant_type": "fp4"},
         {"dequantize": True, "block_size": 100},
         {"requantize": True, "dtype": "fp16"},
+        {"dequantize": True, "fresh_scales": True},
     ],
     ids=str,
 )
