@@ -29,23 +29,32 @@ class _Predictor:
         return predicted
 
 
-class Finder:
-    """Collects one tensor's corrections as its tiles go by."""
+class _Differences:
+    """The corrections from a guess to the truth, given in runs that follow one another."""
 
-    def __init__(self, step: Step, seed: int | None) -> None:
-        self._predict = _Predictor(step.dtype, step.source.dtype, step.terms, seed)
-        self._find = kernel("corrections.find", step.source.dtype)
+    def __init__(self, dtype: str) -> None:
+        self._find = kernel("corrections.find", dtype)
         self._state = np.zeros(1, np.int64)
         self._found: list[bytes] = []
 
-    def compare(self, tile: Tile, merged: Bytes, base: Bytes) -> None:
-        stream = scratch("corrections", tile.count * _MOST_BYTES_EACH + 16)
-        predicted = self._predict(tile, merged)
-        length = self._find(predicted, base, tile.count, tile.first, self._state, stream)
+    def add(self, guess: Bytes, truth: Bytes, first: int, count: int) -> None:
+        stream = scratch("corrections", count * _MOST_BYTES_EACH + 16)
+        length = self._find(guess, truth, count, first, self._state, stream)
         self._found.append(stream[:length].tobytes())
 
     def result(self) -> bytes:
         return b"".join(self._found)
+
+
+class Finder(_Differences):
+    """Collects one tensor's corrections as its tiles go by."""
+
+    def __init__(self, step: Step, seed: int | None) -> None:
+        super().__init__(step.source.dtype)
+        self._predict = _Predictor(step.dtype, step.source.dtype, step.terms, seed)
+
+    def compare(self, tile: Tile, merged: Bytes, base: Bytes) -> None:
+        self.add(self._predict(tile, merged), base, tile.first, tile.count)
 
 
 def restore(
@@ -64,13 +73,10 @@ def restore(
 
 def patch_between(merged: Bytes, base: Bytes) -> bytes:
     """The corrections that turn one run of bytes into another. Few of a weight's codes change."""
-    find, state, found = kernel("corrections.find", "U8"), np.zeros(1, np.int64), []
+    found = _Differences("U8")
     for first in range(0, len(base), CHUNK_BYTES):
-        count = min(CHUNK_BYTES, len(base) - first)
-        stream = scratch("corrections", count * _MOST_BYTES_EACH + 16)
-        length = find(merged[first:], base[first:], count, first, state, stream)
-        found.append(stream[:length].tobytes())
-    return b"".join(found)
+        found.add(merged[first:], base[first:], first, min(CHUNK_BYTES, len(base) - first))
+    return found.result()
 
 
 def patched(merged: Tensor, stream: Bytes) -> Iterator[Bytes]:

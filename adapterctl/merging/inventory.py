@@ -47,6 +47,7 @@ class _Taker:
                 # A zero update needs no weight, such as the pooler that a bare body went without.
                 if name in self.slots or name in layout.ties or changes_something(bound.entry):
                     self.changes.setdefault(name, []).append(Change(by, bound))
+        self.by_expert: dict[tuple[str, int | None], list[Change]] = defaultdict(list)
         self.made: dict[str, Step] = {}  # By parameter; one of them, for a parameter in parts.
 
     def take(self) -> Inventory:
@@ -56,6 +57,7 @@ class _Taker:
         if tied & self.changes.keys():
             groups = ties.groups(self.layout, stored)
             ties.share(self.layout, groups, self.changes)
+        self._deal_to_experts()
         for name, tensor in self.base.tensors.items():
             place = self.layout.places.get(name)
             if step := self._step(name, tensor, place):
@@ -70,6 +72,15 @@ class _Taker:
         self.result.steps |= added
         return self.result
 
+    def _deal_to_experts(self) -> None:
+        """Each keeps its changes in their order, which is the order of the product's sum."""
+        for parameter, changes in self.changes.items():
+            experts = {self.layout.places[name].expert for name in self.slots.get(parameter, ())}
+            for change in changes:
+                own = change.bound.place.expert
+                for expert in experts - {None} if own is None else {own}:
+                    self.by_expert[parameter, expert].append(change)
+
     def _output_dtype(self, original: Tensor | None) -> str:
         """Tensors that the base keeps wider than the rest, such as routers, stay as they are."""
         if original is None:
@@ -81,7 +92,7 @@ class _Taker:
         dtype = self._output_dtype(original)
         changes = self.changes.get(place.parameter, []) if place else []
         if place and place.expert is not None:
-            changes = [c for c in changes if c.bound.place.expert in (None, place.expert)]
+            changes = self.by_expert[place.parameter, place.expert]
         if place and changes:
             try:
                 step = step_for(name, dtype, original, place, changes)

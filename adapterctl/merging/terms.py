@@ -80,7 +80,7 @@ def transpose(term: Term) -> Term:
         row=term.column,
         column=term.row,
         per="row" if term.per == "column" else "column",
-        origin=term.origin and replace(term.origin, transposed=True),
+        origin=term.origin and replace(term.origin, transposed=not term.origin.transposed),
     )
 
 
