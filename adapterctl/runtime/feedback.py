@@ -1,7 +1,7 @@
 """GPTQ-style rounding: the columns still to be rounded make up for each column's error.
 
 No merge offers it. It is here to be measured, because it looks like the careful way to requantise
-and loses a QLoRA adapter: the update is the smallest of the errors that it is asked to mind.
+and loses a QLoRA adapter: weights that start on their levels mostly stay there.
 """
 
 from collections.abc import Mapping

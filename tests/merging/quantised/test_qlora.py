@@ -376,4 +376,6 @@ def test_the_ticket_router_keeps_its_task_in_four_bits(shared, hub_model, tmp_pa
     assert default.kept >= 0.97
     assert default.task_loss <= 0.01 < 4 < nearest.task_loss
     assert default.kl <= 0.12
+    assert by_name["quantised, unbiased, fresh scales"].task_loss <= 0.01
+    assert by_name["quantised, GPTQ-style error feedback"].task_loss > 0.5
     assert found.recommended == "--dequantize"
