@@ -187,6 +187,10 @@ def _receipt(
     route = job.plan.trained.route
     plan, repository = job.plan, job.plan.base.repository
     figures = {"kept": total.kept, "error": total.error}
+    switches = {
+        "fresh_scales": route.fresh_scales,
+        "allow_base_mismatch": any(ingredient.mismatch for ingredient in plan.ingredients),
+    }
     return Receipt(
         command="merge",
         base=BaseRecord(
@@ -207,8 +211,8 @@ def _receipt(
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],
             "rounding": job.rounding,
-        }
-        | ({"allow_base_mismatch": True} if any(i.mismatch for i in plan.ingredients) else {}),
+            **{name: True for name, is_set in switches.items() if is_set},
+        },
         trained_on=route.trained_on,
         quantized=route.output,
         restores=restores if job.keeps_undo else None,

@@ -125,6 +125,27 @@ def test_quantising_in_the_stream_equals_loading_quantised(form, flags, tmp_path
     assert adapterctl.verify(out).passed
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"max_shard_size": "100KB"}], ids=str)
+def test_a_base_in_pickled_shards_dequantises(options, tmp_path, out):
+    qlora = Qlora(tmp_path)
+    adapter, tensors = qlora.train().folder, tensors_of(qlora.base.folder)
+    pickled = shutil.copytree(qlora.base.folder, tmp_path / "pickled")
+    (pickled / "model.safetensors").unlink()
+    homes = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        torch.save({name: t for name, t in tensors.items() if homes[name] == file}, pickled / file)
+    index = {"metadata": {"origin": "pickled"}, "weight_map": homes}
+    (pickled / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    adapterctl.merge(adapter, out, base=pickled, dequantize=True, **options)
+    assert read_json(out / "model.safetensors.index.json")["metadata"]["origin"] == "pickled"
+    assert adapterctl.verify(out).passed
+    if "dtype" not in options:
+        adapterctl.unmerge(out, tmp_path / "decoded")
+        found = weights(qlora.base.load(tmp_path / "decoded"))
+        wanted = weights(load(qlora.base, qlora.packed))
+        assert all(found[name].allclose(wanted[name], atol=1e-6) for name in wanted)
+
+
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_requantised_merge_loads_keeps_the_update_and_unmerges(form, tmp_path, out):
     qlora = Qlora(tmp_path, form=form, dtype=torch.bfloat16, max_shard_size="60KB")
@@ -160,6 +181,30 @@ def test_unbiased_rounding_takes_new_scales_for_a_large_update(tmp_path, out):
     adapter = qlora.train(size=0.2).folder
     result = adapterctl.merge(adapter, out, base=qlora.packed, requantize=True, rounding="unbiased")
     assert result.kept == pytest.approx(1, abs=0.01)
+    assert_unmerges(out, qlora.packed)
+
+
+@pytest.mark.parametrize(
+    ("form", "size"), [("nf4", 0.003), ("nf4-single", 0.003), ("fp4", 0.03), ("int8", 0.003)]
+)
+def test_fresh_scales_keep_the_update_verify_and_unmerge(form, size, tmp_path, out):
+    qlora = Qlora(tmp_path, form=form, dtype=torch.bfloat16)
+    adapter, usual = qlora.train(size=size).folder, tmp_path / "usual"
+    flags = {"base": qlora.packed, "requantize": True, "rounding": "unbiased"}
+    result = adapterctl.merge(adapter, out, fresh_scales=True, **flags)
+    adapterctl.merge(adapter, usual, **flags)
+    before, after = (weights(load(qlora.base, folder)) for folder in (qlora.packed, out))
+    assert result.kept == pytest.approx(kept(before, after, adapter), abs=0.01)
+    assert result.kept == pytest.approx(1, abs=0.1)
+    old, new, reused = map(tensors_of, (qlora.packed, out, usual))
+    scales = [name for name in old if name.endswith((".absmax", ".SCB"))]
+    moved = {name for name in scales if not old[name].equal(new[name])}
+    assert moved == {name for name in scales if name.split(".")[4] in qlora.base.family.targets}
+    assert any(old[name].equal(reused[name]) for name in moved)
+    fresh, plain = (read_json(f / ".adapterctl" / "receipt.json")["settings"] for f in (out, usual))
+    assert "fresh_scales" not in plain
+    assert fresh == plain | {"fresh_scales": True}
+    assert adapterctl.verify(out).passed
     assert_unmerges(out, qlora.packed)
 
 
@@ -274,6 +319,7 @@ def test_with_no_record_it_prints_the_assumption(adapter, out):
         {"trained_on": "nf4", "quant_type": "fp4"},
         {"dequantize": True, "block_size": 100},
         {"requantize": True, "dtype": "fp16"},
+        {"dequantize": True, "fresh_scales": True},
     ],
     ids=str,
 )
@@ -330,4 +376,6 @@ def test_the_ticket_router_keeps_its_task_in_four_bits(shared, hub_model, tmp_pa
     assert default.kept >= 0.97
     assert default.task_loss <= 0.01 < 4 < nearest.task_loss
     assert default.kl <= 0.12
+    assert by_name["quantised, unbiased, fresh scales"].task_loss <= 0.01
+    assert by_name["quantised, GPTQ-style error feedback"].task_loss > 0.5
     assert found.recommended == "--dequantize"
