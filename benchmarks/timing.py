@@ -35,13 +35,14 @@ def measure(command):
     return float(seconds), int(kilobytes) * 1024 / 1e6
 
 
-def side_by_side(commands, scratch, warm, rounds):
-    """Run each command in turn, ``rounds`` times. ``scratch`` is cleared before each run."""
+def side_by_side(commands, scratch, warm, rounds, prepare=lambda: None):
+    """Run each command in turn, ``rounds`` times. ``scratch`` is cleared before ``prepare``."""
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
+            prepare()
             for path in (p for folder in warm for p in folder.rglob("*") if p.is_file()):
                 with path.open("rb", buffering=0) as file:
                     while file.read(1 << 20):

@@ -9,6 +9,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from tests.support.files import ROOT, Matrices, unavailable
+from tests.support.hub import serving
 from tests.support.zoo import Tiny
 
 settings.register_profile(
@@ -60,6 +61,14 @@ def adapter(matrices, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def hub(llama, tmp_path):
+    """A loopback Hub that has the tiny Llama as org/base. Run commands with its `env`."""
+    with serving(tmp_path) as server:
+        server.publish("org/base", llama.folder)
+        yield server
 
 
 @pytest.fixture(scope="session")

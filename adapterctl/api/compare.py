@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from adapterctl.api import inputs, references
+from adapterctl.api import inputs, references, sources
 from adapterctl.checkpoints.bitsandbytes import Kind, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.data.rows import read_examples
@@ -19,7 +19,7 @@ from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.plan import MergePlan, plan_merge
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.rounding import Rounding
-from adapterctl.outputs.receipts import read_receipt
+from adapterctl.outputs.receipts import read_merge_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Workers
 
@@ -99,6 +99,7 @@ def compare_bases(
     trained_on: Kind | Literal["none"] | None = None,
     block_size: int | None = None,
     double_quant: bool | None = None,
+    allow_base_mismatch: bool = False,
     ignore_fields: Collection[str] = (),
     trust_remote_code: bool = False,
     threads: int | None = None,
@@ -108,13 +109,13 @@ def compare_bases(
     with io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
         examples = read_examples(Path(data)) if data is not None else []
         folder = Path(adapter).expanduser()
-        if receipt := read_receipt(folder):
+        if not sources.in_registry(adapter) and (receipt := read_merge_receipt(folder)):
             ingredients = references.recorded_ingredients(folder, receipt, workers)
             stored, recorded = references.recorded_base(folder, receipt, base, workers, cleanup)
             flags = recorded if recorded.trained_on != "none" and not trained_on else flags
         else:
             ingredients, stored = inputs.open_inputs(
-                [adapter], None, None, base, ignore_fields, workers
+                [adapter], None, None, base, ignore_fields, workers, allow_base_mismatch
             )
         trained = as_trained(stored, [i.adapter for i in ingredients], flags, trust_remote_code)
         reference = references.reference_for(trained, ingredients, trust_remote_code)

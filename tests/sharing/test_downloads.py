@@ -1,112 +1,37 @@
-"""The real huggingface_hub client, against a loopback server that serves folders."""
-
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.support.files import contents, edit_json, read_json, run_cli
+from adapterctl.hub import has_hash
+from tests.support.files import ROOT, WEIGHTS, contents, edit_tensors, read_json
+from tests.support.hub import RefusalError
 from tests.support.zoo import Tiny
 
-COMMIT = "c0ffee" * 6 + "beef"
 
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
-        is_api = parts[0] == "api"
-        _, name, *rest = parts[2:] if is_api else parts
-        folder = self.server.root / name
-        if name == "gated":
-            return self.reply(403, b"{}", {"X-Error-Code": "GatedRepo"})
-        if not folder.is_dir():
-            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if rest[1:2] not in ([], ["main"], [COMMIT]):
-            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        if not is_api:
-            self.server.fetched.add(file := "/".join(rest[2:]))
-            data = (folder / file).read_bytes()
-            return self.reply(200, data, {"ETag": hashlib.sha1(data).hexdigest()})
-        files = {file: (folder / file).read_bytes() for file in contents(folder)}
-        answer = {"id": f"org/{name}", "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
-        if rest[:1] == ["tree"]:
-            answer = [
-                {
-                    "type": "file",
-                    "path": file,
-                    "size": len(data),
-                    "oid": hashlib.sha1(data).hexdigest(),
-                }
-                for file, data in files.items()
-            ]
-        return self.reply(200, json.dumps(answer).encode(), {})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (
-            headers | {"Content-Length": len(body), "X-Repo-Commit": COMMIT}
-        ).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.fetched = tmp_path / "hub", set()
-    server.base = Tiny("llama", server.root / "base", save={"max_shard_size": "30KB"})
-    server.adapter = server.base.train(tmp_path / "adapter")
-    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="org/base")
-    server.env = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
-        "HF_HUB_DISABLE_XET": "1",
-        "HF_HUB_OFFLINE": "0",
-    }
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def test_only_the_needed_files_are_fetched_and_the_commit_is_recorded(hub, tmp_path, out):
-    needed = contents(hub.base.folder).keys()
-    (hub.base.folder / "onnx").mkdir()
+def test_only_the_needed_files_are_fetched_and_the_commit_is_recorded(
+    hub, cli, trained, tmp_path, out
+):
+    base = Tiny("llama", tmp_path / "base", save={"max_shard_size": "30KB"})
+    needed = {f"org/base/{name}" for name in contents(base.folder)}
+    (base.folder / "onnx").mkdir()
     for name in ("pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors"):
-        (hub.base.folder / name).write_text("large")
-    done = run_cli("merge", hub.adapter.folder, "-o", out, env=hub.env)
-    assert (done.returncode, done.stderr) == (0, "")
+        (base.folder / name).write_text("large")
+    commit = hub.publish("org/base", base.folder)
+    cli("merge", trained.folder, "-o", out)
     assert hub.fetched == needed
-    hub.base.assert_behaves_like(out, hub.adapter)
-    base = read_json(out / ".adapterctl" / "receipt.json")["base"]
-    assert (base["repository"], base["revision"]) == ("org/base", COMMIT)
-
-    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
-    assert (
-        run_cli("merge", hub.adapter.folder, "-o", tmp_path / "again", env=offline).returncode == 0
-    )
+    base.assert_behaves_like(out, trained)
+    recorded = read_json(out / ".adapterctl" / "receipt.json")["base"]
+    assert (recorded["repository"], recorded["revision"]) == ("org/base", commit)
+    cli("merge", trained.folder, "-o", tmp_path / "again", env={"HF_HUB_OFFLINE": "1"})
     assert contents(tmp_path / "again") == contents(out)
 
 
-def test_an_adapter_comes_from_the_hub_too(hub, out):
-    shutil.copytree(hub.adapter.folder, hub.root / "tuned")
-    (hub.root / "tuned" / "optimizer.pt").write_text("large")
-    assert run_cli("merge", f"hf://org/tuned@{COMMIT}", "-o", out, env=hub.env).returncode == 0
-    assert "optimizer.pt" not in hub.fetched
-    hub.base.assert_behaves_like(out, hub.adapter)
+def test_an_adapter_comes_from_the_hub_too(hub, cli, llama, trained, out):
+    (trained.folder / "optimizer.pt").write_text("large")
+    commit = hub.publish("org/tuned", trained.folder)
+    cli("merge", f"hf://org/tuned@{commit}", "-o", out)
+    assert "org/tuned/optimizer.pt" not in hub.fetched
+    llama.assert_behaves_like(out, trained)
 
 
 @pytest.mark.parametrize(
@@ -118,8 +43,115 @@ def test_an_adapter_comes_from_the_hub_too(hub, out):
         ("org/base", {"HF_HUB_OFFLINE": "1"}, "offline"),
     ],
 )
-def test_failures_name_their_cause(base, env, cause, hub, out):
-    done = run_cli("merge", hub.adapter.folder, "--base", base, "-o", out, env=hub.env | env)
-    assert done.returncode == 1
-    assert cause in done.stderr
-    assert "Traceback" not in done.stderr
+def test_failures_name_their_cause(base, env, cause, hub, cli, llama, trained, out):
+    hub.publish("org/gated", llama.folder, gated=True)
+    assert cause in cli("merge", trained.folder, "--base", base, "-o", out, env=env, fails=1)
+    error = cli("add", trained.folder, "a", "--base", base, env=env, fails=1)
+    assert (cause in error, "--base" in error) == (True, True)
+
+
+def test_add_pins_a_hub_base_without_its_weights(hub, cli, llama, trained, tmp_path, out):
+    commit = hub.repos["org/base"].head
+    added = cli("add", trained.folder, "support")
+    assert added["base"] == {
+        "fingerprint": None,
+        "repository": "org/base",
+        "revision": commit,
+        "path": None,
+    }
+    assert hub.fetched == {"org/base/config.json"}
+    changed = shutil.copytree(llama.folder, tmp_path / "changed")
+    edit_tensors(changed / "model.safetensors", lambda t: t["model.norm.weight"].add_(1))
+    hub.publish("org/base", changed)
+    merged = cli("merge", "support", "-o", out)
+    llama.assert_behaves_like(out, trained)
+    assert cli("show", "support")["base"]["fingerprint"] == merged["base_fingerprint"]
+    error = cli("merge", "support", "--base", "org/base", "-o", tmp_path / "new", fails=3)
+    assert "1 of 20 tensors differ: model.norm.weight" in error
+
+
+def test_a_download_with_other_hashes_gives_no_fingerprint(hub, cli, trained, out):
+    cli("add", trained.folder, "support")
+    hub.corrupt.add("model.safetensors")
+    assert "does not have the Hub's hashes" in cli("merge", "support", "-o", out, fails=3)
+    assert cli("show", "support")["base"]["fingerprint"] is None
+
+
+def test_a_local_copy_with_the_pinned_hashes_saves_the_download(hub, cli, llama, trained, tmp_path):
+    cli("add", trained.folder, "support")
+    again = cli("add", trained.folder, "support", "--base", llama.folder)
+    assert (again["version"], again["is_new"], bool(again["base"]["fingerprint"])) == (
+        1,
+        False,
+        True,
+    )
+    assert hub.fetched == {"org/base/config.json"}
+
+
+def test_a_resharded_copy_is_compared_with_the_pinned_weights(hub, cli, trained, tmp_path, out):
+    resharded = Tiny("llama", tmp_path / "resharded", save={"max_shard_size": "30KB"}).folder
+    cli("add", trained.folder, "support")
+    merge = ("merge", "support", "--base", resharded, "-o", out)
+    assert "must be compared" in cli(*merge, env={"HF_HUB_OFFLINE": "1"}, fails=1)
+    assert cli(*merge)["base_fingerprint"] == cli("show", "support")["base"]["fingerprint"]
+
+
+def test_pull_takes_any_peft_repository_at_a_revision_and_in_a_subfolder(
+    hub, cli, llama, trained, tmp_path, out
+):
+    stated = (
+        "model-index:\n- results:\n  - dataset: {name: arc}\n    metrics: [{type: acc, value: 0.5}]"
+    )
+    (trained.folder / "README.md").write_text(f"---\n{stated}\n---\nProse.\n")
+    commit = hub.publish("org/tuned", trained.folder, under="runs/best/")
+    hub.repos["org/tuned"].tags["paper"] = commit
+    hub.publish("org/tuned", llama.train(tmp_path / "later", seed=2).folder)
+    assert "--subfolder` takes one of runs/best" in cli("pull", "org/tuned@paper", fails=1)
+    pulled = cli("pull", "org/tuned@paper", "--subfolder", "runs/best/")
+    assert (pulled["name"], pulled["origin"]) == ("tuned", f"hf://org/tuned@{commit}/runs/best")
+    assert [(r["task"], r["metrics"], r["imported"]) for r in pulled["results"]] == [
+        ("arc", {"acc": 0.5}, True)
+    ]
+    cli("merge", "tuned", "-o", out)
+    llama.assert_behaves_like(out, trained)
+
+
+def test_pull_refuses_wrong_bytes_and_mends_its_cache(hub, cli, trained):
+    hub.publish("org/tuned", trained.folder)
+    hub.corrupt.add(WEIGHTS)
+    assert "does not have the hash" in cli("pull", "org/tuned", fails=3)
+    assert cli("list") == []
+    hub.corrupt.clear()
+    files = {file["name"]: file["sha256"] for file in cli("pull", "org/tuned")["files"]}
+    assert files == contents(trained.folder)
+
+
+def test_pull_names_the_cause_of_a_failure(hub, cli, trained):
+    hub.publish("org/tuned", trained.folder)
+    hub.publish("org/gated", trained.folder, gated=True)
+    hub.publish("org/private", trained.folder, private=True)
+    assert "is gated" in cli("pull", "org/gated", fails=1)
+    assert "If it is private" in cli("pull", "org/private", env={"HF_TOKEN": ""}, fails=1)
+    assert "is not an adapter" in cli("pull", "org/base", fails=1)
+    assert "HF_HUB_OFFLINE" in cli("pull", "org/tuned", env={"HF_HUB_OFFLINE": "1"}, fails=1)
+
+    def limit():
+        raise RefusalError(429, headers={"RateLimit": '"api";r=0;t=55'})
+
+    hub.before["info"] = limit
+    assert "rate limit stopped a request for org/tuned.\n  Try again in 55" in cli(
+        "pull", "org/tuned", fails=1
+    )
+    hub.shutdown()
+    hub.socket.close()
+    assert "Check the connection" in cli("pull", "org/tuned", fails=1)
+
+
+def test_a_xet_hash_is_confirmed_too():
+    from hf_xet import hash_files
+
+    stated = f"xet:{hash_files([str(ROOT / 'LICENSE')])[0].hash}"
+    assert (has_hash(ROOT / "LICENSE", stated), has_hash(ROOT / "README.md", stated)) == (
+        True,
+        False,
+    )

@@ -96,6 +96,7 @@ def interrupt(adapters, harm):
     """Take an adapter through its life, harmed at the first write, then the second, and so on."""
 
     def live(step):
+        check()  # What the last one left. The parent stays clear of S3, whose client can't fork.
         steps, registry = itertools.count(), adapterctl.Registry()
         before_each_write(lambda: next(steps) == step and harm(), harm is not fill_the_disk)
         with suppress(adapterctl.InputError):
@@ -123,12 +124,14 @@ def interrupt(adapters, harm):
             registry.rm(version.reference)
         registry.gc()
 
-    adapterctl.Registry().add(adapters[0], "support")
-    adapterctl.Registry().promote("support", "live")
+    def begin():
+        adapterctl.Registry().add(adapters[0], "support")
+        adapterctl.Registry().promote("support", "live")
+
+    finish(start(begin))
     outcomes = []
     while (code := finish(start(live, len(outcomes)))) != 10:
         outcomes.append(code)
-        check()
     return outcomes
 
 
