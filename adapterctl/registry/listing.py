@@ -44,6 +44,7 @@ _ORDERS = {
 }
 # Of several results for a task, our own count before imported ones, and then the newest.
 _BEST_RESULT_FIRST = (ResultRow.imported, ResultRow.id.desc())
+_MOST_VALUES = 10_000
 _NAMED = select(VersionRow.id).join(VersionRow.base)
 
 
@@ -182,7 +183,11 @@ def _order(query: Query) -> list[Any]:
 
 
 def _describe(session: Session, chosen: Select[int]) -> list[Version]:
-    ids = select(chosen.subquery())
+    place = (BaseRow.fingerprint, BaseRow.repository, BaseRow.revision, BaseRow.path)
+    # Plain rows, since making an object of each would take most of a long listing's time.
+    rows = session.execute(chosen.with_only_columns(*VersionRow.__table__.columns, *place)).all()
+    # A search may be slow to repeat, but only so many values fit in one statement.
+    ids = [row.id for row in rows] if len(rows) <= _MOST_VALUES else select(chosen.subquery())
     aliases, tags = defaultdict(list), defaultdict[int, dict[str, str]](dict)
     for alias in session.scalars(select(AliasRow).where(AliasRow.version_id.in_(ids))):
         aliases[alias.version_id].append(alias.alias)
@@ -190,9 +195,6 @@ def _describe(session: Session, chosen: Select[int]) -> list[Version]:
     for version_id, key, value in session.execute(tagged.order_by(TagRow.key)):
         tags[version_id][key] = value
     scored = _results(session, ids)
-    place = (BaseRow.fingerprint, BaseRow.repository, BaseRow.revision, BaseRow.path)
-    # Plain rows, since making an object of each would take most of a long listing's time.
-    rows = session.execute(chosen.with_only_columns(*VersionRow.__table__.columns, *place))
     return [
         Version(
             name=row.name,
@@ -222,7 +224,7 @@ def _kind(training: dict[str, Any]) -> str | None:
     return (training["trained_on"] or {"kind": "none"})["kind"] if training else None
 
 
-def _results(session: Session, ids: Select[Any]) -> dict[int, dict[str, Result]]:
+def _results(session: Session, ids: list[int] | Select[Any]) -> dict[int, dict[str, Result]]:
     """For each version, the result that counts for each task."""
     result = (ResultRow.id, ResultRow.task, ResultRow.items, ResultRow.source, ResultRow.imported)
     query = (

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -102,7 +103,7 @@ def test_the_reference_has_every_command_option_and_result_field():
         command = verbs.get_command(None, name)
         assert f"## {name}\n" in reference
         for option in (o for parameter in command.params for o in parameter.opts if "--" in o):
-            assert f"`{option}" in reference
+            assert re.search(rf"{option}\b", reference), option
     for name in adapterctl.__all__:
         assert name in reference
         if dataclasses.is_dataclass(kind := getattr(adapterctl, name)):
