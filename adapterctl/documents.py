@@ -1,8 +1,11 @@
 """JSON documents: reading users' files within a size limit, writing ours, and digests."""
 
+import contextlib
 import hashlib
 import io
 import json
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,3 +72,13 @@ def digest_of(value: object) -> str:
 def digest_of_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
+
+
+@contextlib.contextmanager
+def unpacked(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A temporary folder with these files, for a library that reads only from disk."""
+    with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder:
+        for name, data in files.items():
+            (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        yield Path(folder)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from adapterctl.checkpoints.layout import Role
 from adapterctl.documents import digest_of
 from adapterctl.errors import InconclusiveError, InputError
+from adapterctl.evaluation.harness import Catalogue
 from adapterctl.evaluation.scores import Scores
 from adapterctl.evaluation.settings import Harness, Recorded
 from adapterctl.evaluation.subjects import Subject, is_causal
@@ -27,7 +28,7 @@ class Store(Protocol):
 
 
 def recorded_key(name: str) -> str:
-    """Scores from elsewhere bring no data to digest. Their items are checked when they are paired."""
+    """Scores from elsewhere bring no data to digest. Their items are checked on pairing."""
     return digest_of(["recorded", name])
 
 
@@ -41,19 +42,20 @@ class Options:
 class Evaluator:
     def __init__(self, suite: Suite, store: Store, options: Options) -> None:
         self._tasks, self._store, self._options = suite.tasks, store, options
-        self._harnessed = {}
-        for task in suite.tasks:
-            if isinstance(task.settings, Harness):
-                from adapterctl.evaluation.harness import LoadedTask
-
-                self._harnessed[task.name] = LoadedTask(task)
+        harnessed = [task for task in suite.tasks if isinstance(task.settings, Harness)]
+        catalogue = Catalogue()
+        self._harnessed = {task.name: catalogue.load(task) for task in harnessed}
 
     def runs(self, subjects: Sequence[Subject]) -> list[Run]:
         """Every subject's scores on every task. Give a base before its adapters."""
         self._require_recorded(subjects)
         self.measure(subjects)
         return [
-            Run(subject.label, [s for task in self._tasks if (s := self.find(subject, task))])
+            Run(
+                subject.label,
+                subject.digest,
+                [s for task in self._tasks if (s := self.find(subject, task))],
+            )
             for subject in subjects
         ]
 
@@ -110,8 +112,10 @@ class Evaluator:
 
         if loaded := self._harnessed.get(task.name):
             return loaded.measure(model)
-        base = subject.base and (self.find(subject.base, task) or Scores(origin="measured"))
-        return measure(model, task, base)
+        if subject.base is None:
+            return measure(model, task, None)
+        # A release on some other base is not worth scoring that base for. It goes without KL.
+        return measure(model, task, self.find(subject.base, task) or Scores(origin="measured"))
 
 
 def _require_causal(subject: Subject) -> None:

@@ -52,11 +52,12 @@ def _choose(model: LanguageModel, task: Task, blank: Scores) -> Scores:
             found.argmax() == item.answer,
             (found / [len(ending) for ending in item.endings]).argmax() == item.answer,
             log_softmax(found)[item.answer],
+            found[item.answer],
         )
         for item, found in zip(task.items, by_item, strict=True)
     ]
     series = map(Series.of, zip(*rows, strict=True))
-    named = dict(zip(("acc", "acc_norm", "logprob"), series, strict=True))
+    named = dict(zip(("acc", "acc_norm", "logprob", "loglikelihood"), series, strict=True))
     return replace(blank, series=named, logprobs=totals)
 
 
@@ -74,22 +75,23 @@ def _read(model: LanguageModel, task: Task, base: Scores | None, blank: Scores) 
     others = head.tokens if head else 0 if base else _HEAD_SIZE
     found = likelihoods.score(model.network, requests, others, model.progress)
 
-    nats = -_sums(found.totals, [len(group) for group in groups])
+    nats = -sums(found.totals, [len(group) for group in groups])
     tokens = [sum(len(request.continuation) for request in group) for group in groups]
     nbytes = [len(item.endings[0].encode()) for item in task.items]
     series = {
         "bits_per_byte": Series.per(nats / np.log(2), nbytes),
         "perplexity": Series.per(nats, tokens, exponential=True),
+        "loglikelihood": Series.of(-nats),
     }
     if task.items[0].prompt is not None:
         series["acc"] = Series.of(found.greedy)
     if head:
-        series["kl"] = Series.per(_sums(_divergence(head, found), tokens), tokens)
+        series["kl"] = Series.per(sums(_divergence(head, found), tokens), tokens)
     own = None if base else Head(text, found.others, found.of_others)
     return replace(blank, series=series, logprobs=-nats, head=own)
 
 
-def _sums(values: Vector, sizes: list[int]) -> Vector:
+def sums(values: Vector, sizes: list[int]) -> Vector:
     return np.add.reduceat(values, np.cumsum([0, *sizes[:-1]]))
 
 
@@ -126,7 +128,7 @@ def _generate(model: LanguageModel, task: Task, rules: Generate, blank: Scores) 
 
 
 def witness(model: LanguageModel, prompts: Sequence[list[int]]) -> Vector:
-    """Log-probabilities that tell a working adapter from an idle one, as written text often can't."""
+    """Log-probabilities that tell a working adapter from an idle one, as its text often can't."""
     # The last token is repeated so that the position which starts the answer is scored too.
     requests = [Request(tokens[:1], tokens[1:] + tokens[-1:]) for tokens in prompts[:_WITNESSES]]
     return likelihoods.score(model.network, requests).totals

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import yaml
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from adapterctl.data.answers import Form
 from adapterctl.data.templates import Template
@@ -36,10 +36,17 @@ def _pattern(source: str) -> str:
     return source
 
 
+def _not_flag(value: object) -> object:
+    if isinstance(value, bool):  # YAML reads yes as true, and pydantic reads that as 1.
+        raise ValueError("must be a number")
+    return value
+
+
 Name = Annotated[str, Field(min_length=1)]
+Metric = Annotated[Name, AfterValidator(str.lower)]
 Text = Annotated[str, AfterValidator(_template)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Margin = Annotated[float, BeforeValidator(_not_flag), Field(ge=0, allow_inf_nan=False)]
 
 
 class _Strict(pydantic.BaseModel):
@@ -60,7 +67,7 @@ class _Task(_Strict):
     @property
     def rises(self) -> bool:
         """Whether a higher score is a better one."""
-        return _HIGHER_IS_BETTER[self.metric.partition(",")[0].lower()]
+        return _HIGHER_IS_BETTER[self.metric.partition(",")[0]]
 
     @model_validator(mode="after")
     def _check_margins(self) -> Self:
@@ -139,7 +146,7 @@ class _Foreign(_Task):
 
 class Harness(_Foreign):
     kind: Literal["lm-eval"]
-    metric: Name = "acc"
+    metric: Metric = "acc"
     include: Name | None = None
     shots: pydantic.NonNegativeInt | None = None
     limit: pydantic.PositiveInt | None = None
@@ -148,7 +155,7 @@ class Harness(_Foreign):
 
 class Recorded(_Foreign):
     kind: Literal["recorded"]
-    metric: Name
+    metric: Metric
 
     _OWN_METRICS = False  # Some tools give accuracy in percent.
 

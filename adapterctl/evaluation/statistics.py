@@ -16,6 +16,9 @@ POWER = 0.8
 
 _MOST_ITEMS = 10**9
 _FEW_CHANGES = 30
+# Damage falls on a few items, and a sample that misses them looks better, tighter and less skewed
+# than the truth. So a pass allows for this much skewness, whatever the sample shows.
+_LEAST_TAIL_OF_LOSSES = 2.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,31 +79,33 @@ class Flips(Gain):
 
 @dataclass(frozen=True, slots=True)
 class Shift(Gain):
-    """For continuous scores: Student's bound, widened for what a sample tends to hide.
+    """For continuous scores: Student's bound, widened by the Cornish-Fisher terms for skewness."""
 
-    Damage falls on a few items, and a sample that misses them looks both better and tighter than
-    the truth. The Cornish-Fisher terms for skewness allow for that, and only ever widen the bound.
-    """
-
-    skewness: float
+    tail_below: float  # The skewness to allow for, toward losses and toward gains.
+    tail_above: float
     unseen: float  # Where few items changed at all, the size of a change that none of them shows.
+
+    def __neg__(self) -> Self:
+        return replace(
+            self, mean=-self.mean, tail_below=self.tail_above, tail_above=self.tail_below
+        )
 
     def lower(self, risk: float) -> float:
         if self.items < 2:
             return -math.inf
         root, t = math.sqrt(self.items), -stdtrit(self.items - 1, risk)
-        skew = self.skewness / root
-        t += abs(skew) * (2 * t**2 + 1) / 6 + skew**2 * 5 * t * (4 * t**2 - 1) / 72
+        z, skew = -ndtri(risk), self.tail_below / root
+        t += skew * (2 * z**2 + 1) / 6 + skew**2 * 5 * z * (4 * z**2 - 1) / 72
         return float(self.mean - t * self.spread / root + math.log(risk) * self.unseen / self.items)
 
 
-def compare(baseline: Series, candidate: Series) -> Gain:
-    """``candidate`` less ``baseline``. Their items are in the same order."""
-    mean, items = candidate.score - baseline.score, len(baseline.values)
+def compare(baseline: Series, candidate: Series, sign: int = 1) -> Gain:
+    """Their items are in the same order. ``sign`` is -1 where a lower score is better."""
+    mean, items = sign * (candidate.score - baseline.score), len(baseline.values)
     changed = int(np.count_nonzero(candidate.values != baseline.values))
     if _is_binary(baseline) and _is_binary(candidate):
         return Flips(mean, math.sqrt(max(changed / items - mean**2, 0)), items, changed / items)
-    deviations = candidate.influence - baseline.influence
+    deviations = sign * (candidate.influence - baseline.influence)
     size = float(np.abs(deviations).max()) or 1.0  # Perplexities can be too large to cube.
     scaled = deviations / size
     spread = math.sqrt(scaled @ scaled / max(items - 1, 1))
@@ -108,7 +113,8 @@ def compare(baseline: Series, candidate: Series) -> Gain:
     unseen = 0.0
     if changed < min(_FEW_CHANGES, items / 2):
         unseen = float(np.abs([baseline.values, candidate.values]).max())
-    return Shift(mean, spread * size, items, skewness, unseen)
+    tails = max(-skewness, _LEAST_TAIL_OF_LOSSES), max(skewness, 0)
+    return Shift(mean, spread * size, items, *tails, unseen)
 
 
 def _is_binary(series: Series) -> bool:

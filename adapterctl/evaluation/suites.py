@@ -67,7 +67,8 @@ class Suite:
     @cached_property
     def files(self) -> dict[str, bytes]:
         """A copy that stands alone: written to a folder, it loads to the same digest."""
-        files, entries = {}, []
+        files: dict[str, bytes] = {}
+        entries = []
         for number, task in enumerate(self.tasks, 1):
             entry = task.settings.model_dump(exclude_none=True)
             files |= {f"task-{number}/{name}": data for name, data in task.files.items()}

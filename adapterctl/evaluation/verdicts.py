@@ -26,7 +26,14 @@ class Run:
     """One model's scores, in the order of the suite's tasks."""
 
     label: str
+    digest: str
     scores: Sequence[Scores]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    baseline: float
+    candidate: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +62,7 @@ class TaskVerdict:
     refusal_bound: float | None = None  # Its hopeful end, corrected for the number of tasks.
     items_needed: int | None = None
     kl: float | None = None
-    others: dict[str, tuple[float, float]] = field(default_factory=dict)  # Reported only.
+    others: dict[str, Pair] = field(default_factory=dict)  # Reported only.
     worst: list[WorstItem] = field(default_factory=list)
 
     @property
@@ -63,17 +70,29 @@ class TaskVerdict:
         return self.candidate - self.baseline
 
     @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.candidate)
+
+    @property
     def demands_gain(self) -> bool:
         return self.threshold is not None and self.threshold * _sign(self.higher_is_better) > 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     verdict: Outcome
-    tasks: list[TaskVerdict]  # Against the base.
-    release_tasks: list[TaskVerdict]  # Against the current release, if one was given.
+    candidate: str
+    digest: str  # The adapter's, or the fingerprint of a merged folder's weights.
+    sources: list[str] = field(default_factory=list)  # The digests of a merged folder's adapters.
+    base: str
+    base_fingerprint: str
+    suite: str
+    suite_digest: str
     idle: bool  # It behaves as its base does.
-    warnings: list[str]
+    tasks: list[TaskVerdict]  # Against the base.
+    against: str | None  # The current release, if one was given.
+    against_tasks: list[TaskVerdict]
+    drifted: list[str]  # The tasks on which KL gives an early warning.
 
 
 def decide(
@@ -93,13 +112,24 @@ def decide(
     idle = idle or _is_idle(base, candidate)
     found = {task.verdict for task in (*tasks, *release_tasks)}
     outcome: Outcome = "inconclusive" if "inconclusive" in found else "pass"
-    warnings = [
-        f"{task.name} has drifted from the base by a KL of {task.kl:.2f} nats per token."
+    drifted = [
+        task.name
         for task in tasks
         if task.kl is not None and task.kl > _KL_WARNING and not task.demands_gain
     ]
     return Verdict(
-        "refuse" if idle or "refuse" in found else outcome, tasks, release_tasks, idle, warnings
+        verdict="refuse" if idle or "refuse" in found else outcome,
+        candidate=candidate.label,
+        digest=candidate.digest,
+        base=base.label,
+        base_fingerprint=base.digest,
+        suite=suite.name,
+        suite_digest=suite.digest,
+        idle=idle,
+        tasks=tasks,
+        against=release.label if release else None,
+        against_tasks=release_tasks,
+        drifted=drifted,
     )
 
 
@@ -165,28 +195,29 @@ def _judge(
         threshold=None if least is None else sign * least + 0.0,
         origin=after.origin,
         kl=new.get("kl") if against_base and after.origin == "measured" else None,
-        others={n: (old[n], new[n]) for n in new if n in old and n not in (metric, "kl")},
+        others={n: Pair(old[n], new[n]) for n in new if n in old and n not in (metric, "kl")},
     )
-    if not math.isfinite(result.candidate):
+    if not result.is_finite:
         return replace(result, verdict="refuse", evidence="paired" if after.items else "summary")
     if metric not in before.series or metric not in after.series:
         if least is None:
             return result
         enough = sign * result.difference >= least - _ROUNDING
         return replace(result, verdict="pass" if enough else "refuse")
-    difference = statistics.compare(before.series[metric], after.series[metric])
-    interval = (difference.lower(RISK), difference.upper(RISK))
+    gain = statistics.compare(before.series[metric], after.series[metric], sign)
+    difference = gain if sign > 0 else -gain
+    bounds = (difference.lower(RISK), difference.upper(RISK))
+    interval = bounds if all(map(math.isfinite, bounds)) else None
     result = replace(result, evidence="paired", items=difference.items, interval=interval)
     if least is None:
         return result
-    gain = difference if sign > 0 else -difference
     outcome, needed = _outcome(gain, least, refusal_risk)
     return replace(
         result,
         verdict=outcome,
         refusal_bound=sign * gain.upper(refusal_risk),
         items_needed=needed,
-        worst=[] if outcome == "pass" else _worst(before.series[metric], after, metric, sign),
+        worst=_worst(before.series[metric], after, metric, sign) if outcome == "refuse" else [],
     )
 
 

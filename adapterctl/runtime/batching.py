@@ -19,7 +19,7 @@ class Batch:
     visible: NDArray[np.bool_] | None = None  # (width, width): what each token attends to.
 
 
-def packs(sequences: dict[int, Sequence[int]], width: int) -> Iterator[Batch]:
+def packs(sequences: dict[int, list[int]], width: int) -> Iterator[Batch]:
     """One row to a batch, with no padding, in which a shared prefix appears once.
 
     Sorting puts each sequence next to the one that it shares most with. A prompt's choices then
@@ -27,7 +27,7 @@ def packs(sequences: dict[int, Sequence[int]], width: int) -> Iterator[Batch]:
     """
     tokens: list[int] = []
     places: dict[int, Indices] = {}
-    previous: Sequence[int] = ()
+    previous: list[int] = []
     path = np.zeros(0, np.int64)
     for number, sequence in sorted(sequences.items(), key=lambda entry: entry[1]):
         shared = _shared_length(previous, sequence)
@@ -63,7 +63,7 @@ def _pack(tokens: list[int], places: dict[int, Indices]) -> Batch:
     return Batch(np.array([tokens]), places, positions, visible)
 
 
-def rows(sequences: dict[int, Sequence[int]], budget: int) -> Iterator[Batch]:
+def rows(sequences: dict[int, list[int]], budget: int) -> Iterator[Batch]:
     """Sequences of like length, padded on the right, where a causal model never looks."""
     alike: dict[tuple[int, ...], list[int]] = {}  # One-token choices all have the same input.
     for number, sequence in sequences.items():

@@ -1,9 +1,7 @@
 """Hold one model at a time on a device, and load a base once for itself and its adapter."""
 
 import gc
-import tempfile
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -15,6 +13,7 @@ from adapterctl.adapters import settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
+from adapterctl.documents import unpacked
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.runtime import loading
 from adapterctl.runtime.attaching import attach
@@ -63,10 +62,7 @@ class Host:
                 _fold(model)
             else:
                 wrapper = _wrap(model, adapter)
-        with tempfile.TemporaryDirectory(prefix="adapterctl-") as folder:
-            for name, data in files.items():
-                (path := Path(folder, name)).parent.mkdir(exist_ok=True)
-                path.write_bytes(data)
+        with unpacked(files) as folder:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=model.config, trust_remote_code=reference.trust_remote_code
             )
@@ -100,7 +96,7 @@ def _fold(model: Any) -> None:
     users = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
     for path, layer in list(model.named_modules()):
         if type(layer) is lora.Linear and not layer.lora_variant and not layer.lora_bias["default"]:
-            inner = layer.base_layer
+            inner: Any = layer.base_layer
             if inner is layer.get_base_layer() and users[inner.weight.data_ptr()] == 1:
                 inner.weight += layer.get_delta_weight("default")
                 model.set_submodule(path, inner)

@@ -105,9 +105,12 @@ class LanguageModel:
                 hint="Shorten it, or lower the task's shots or max_tokens.",
             )
 
-    def generate(self, prompts: Sequence[list[int]], until: list[str], most_new: int) -> list[str]:
+    def generate(
+        self, prompts: Sequence[list[int]], until: Sequence[str], most_new: int
+    ) -> list[str]:
         """The greedy continuations, each cut before the first of ``until``."""
-        network, texts = self.network, {}
+        network = self.network
+        texts: dict[int, str] = {}
         # Padding goes on the left here, which only a model that follows masks is blind to.
         pads = network.follows_masks and network.rescaled_beyond == float("inf")
         order = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
@@ -119,7 +122,7 @@ class LanguageModel:
                     self.progress(len(texts), len(prompts))
         return [texts[n] for n in range(len(prompts))]
 
-    def _continue(self, prompts: list[list[int]], until: list[str], most_new: int) -> list[str]:
+    def _continue(self, prompts: list[list[int]], until: Sequence[str], most_new: int) -> list[str]:
         model, width = self.network.model, len(prompts[-1])
         ends = model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}

@@ -22,7 +22,7 @@ to its plain forward pass.
 """
 
 _LOGITS_AT_A_TIME = 1 << 24  # 64 MB of them.
-# A pack's attention is quadratic in its width. These are just wide enough to keep the products busy.
+# A pack's attention is quadratic in its width. These just keep the matrix products busy.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 320, 2048
 
 
@@ -61,11 +61,11 @@ class Network:
         limit = rope["original_max_position_embeddings"] if rescales else math.inf
         return float(limit) - self.virtual_tokens
 
-    def batches(self, sequences: Sequence[Sequence[int]]) -> list[Batch]:
+    def batches(self, sequences: Sequence[list[int]]) -> list[Batch]:
         # A pack's mask replaces the sliding window's, so only what fits in the window is packed.
         window = getattr(self.config, "sliding_window", None) or math.inf
         longest_packed = window if self.follows_masks else 0
-        groups: dict[tuple[bool, bool], dict[int, Sequence[int]]] = {}
+        groups: dict[tuple[bool, bool], dict[int, list[int]]] = {}
         for number, sequence in enumerate(sequences):
             kind = (len(sequence) <= longest_packed, len(sequence) > self.rescaled_beyond)
             groups.setdefault(kind, {})[number] = sequence
