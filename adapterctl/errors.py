@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _LISTED_IN_FULL = 20
 
@@ -43,9 +44,18 @@ class RefusedError(AdapterctlError):
 
 
 class InconclusiveError(AdapterctlError):
-    """Ran, and found too little evidence to decide."""
+    """There is too little evidence to decide."""
 
     exit_code = 4
+
+
+@contextmanager
+def io_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise InputError(f"{where}{error.strerror or error}.") from error
 
 
 def condense(problems: Sequence[str]) -> list[str]:
