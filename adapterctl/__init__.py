@@ -7,6 +7,8 @@ from adapterctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from adapterctl.api.compare import Comparison, compare_bases
+    from adapterctl.api.evaluate import Evaluation, eval_import, eval_record, eval_run
+    from adapterctl.api.gate import GateInconclusiveError, GateRefusedError, gate
     from adapterctl.api.get import Copy
     from adapterctl.api.inspect import Inspection, inspect
     from adapterctl.api.merge import MergeResult, merge
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
         RefusedError,
         UsageError,
     )
+    from adapterctl.evaluation.verdicts import Verdict
     from adapterctl.registry.upkeep import Collected, DamageError, Health, Setup, Upgrade
     from adapterctl.registry.values import Added, Details, Event, Move, Protection, Removed, Version
 
@@ -32,7 +35,10 @@ __all__ = [
     "Copy",
     "DamageError",
     "Details",
+    "Evaluation",
     "Event",
+    "GateInconclusiveError",
+    "GateRefusedError",
     "Health",
     "InconclusiveError",
     "InputError",
@@ -48,10 +54,15 @@ __all__ = [
     "UnmergeResult",
     "Upgrade",
     "UsageError",
+    "Verdict",
     "Verification",
     "VerificationError",
     "Version",
     "compare_bases",
+    "eval_import",
+    "eval_record",
+    "eval_run",
+    "gate",
     "inspect",
     "merge",
     "unmerge",
@@ -60,6 +71,8 @@ __all__ = [
 
 _MODULES = {
     "api.compare": ("Comparison", "compare_bases"),
+    "api.evaluate": ("Evaluation", "eval_import", "eval_record", "eval_run"),
+    "api.gate": ("GateInconclusiveError", "GateRefusedError", "gate"),
     "api.get": ("Copy",),
     "api.inspect": ("Inspection", "inspect"),
     "api.merge": ("MergeResult", "merge"),
@@ -68,6 +81,7 @@ _MODULES = {
     "api.unmerge": ("UnmergeResult", "unmerge"),
     "api.verify": ("Verification", "VerificationError", "verify"),
     "errors": ("AdapterctlError", "InconclusiveError", "InputError", "RefusedError", "UsageError"),
+    "evaluation.verdicts": ("Verdict",),
     "registry.upkeep": ("Collected", "DamageError", "Health", "Setup", "Upgrade"),
     "registry.values": ("Added", "Details", "Event", "Move", "Protection", "Removed", "Version"),
 }

@@ -2,6 +2,7 @@ import functools
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import pytest
 import torch

@@ -72,8 +72,10 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 def load_all(model: Any, state: dict[str, torch.Tensor]) -> None:
     """Load an adapter's tensors. Left alone, PEFT would warn of strays and run the bare base."""
     loaded: Any = peft.set_peft_model_state_dict(model, state)
-    if loaded.unexpected_keys:
-        raise ValueError(f"it has no place for {some(loaded.unexpected_keys)}")
+    # It loads a learned prompt by another route, and lists it here all the same.
+    prompts = {"prompt_embeddings"} if model.active_peft_config.is_prompt_learning else set()
+    if strays := [key for key in loaded.unexpected_keys if key not in prompts]:
+        raise ValueError(f"it has no place for {some(strays)}")
     saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     missing, unsaved = set(loaded.missing_keys), saved.keys() - state.keys()
     held = {id(p) for name, p in model.named_parameters() if name not in missing}

@@ -47,7 +47,7 @@ def open_inputs(
     ]
     adapters = [adapter for adapter in found[:-1] if adapter]
     checkpoint = attempt(open_checkpoint, base)
-    named = list(dict.fromkeys(adapter.base for adapter in adapters if adapter.base))
+    named = _named_bases(adapters)
     faults = [f"{a.label}: {fault}" for a in adapters for fault in (*a.obstacles, *a.problems)]
     if len(failures) == 1 and not faults:
         raise failures[0]
@@ -60,7 +60,7 @@ def open_inputs(
         raise UsageError(
             "The same adapter is given twice.", hint="To strengthen it, use --weights."
         )
-    checkpoint = checkpoint or _recorded_base(adapters, named, workers)
+    checkpoint = checkpoint or recorded_base(adapters, workers)
     mismatches = [sources.check_base(a, checkpoint, allow_base_mismatch, workers) for a in adapters]
     each = zip(adapters, weights or [1.0] * len(adapters), mismatches, strict=True)
     return [Ingredient(a, float(weight), found[-1], note) for a, weight, note in each], checkpoint
@@ -83,10 +83,14 @@ def _check_counts(
         raise UsageError("Each weight must be a finite number other than 0.")
 
 
-def _recorded_base(adapters: list[Adapter], named: list[str], workers: Workers) -> Checkpoint:
+def _named_bases(adapters: list[Adapter]) -> list[str]:
+    return list(dict.fromkeys(adapter.base for adapter in adapters if adapter.base))
+
+
+def recorded_base(adapters: list[Adapter], workers: Workers) -> Checkpoint:
     if all(adapter.version for adapter in adapters):
         return sources.registered_base(adapters[0], workers)
-    if len(named) != 1:
+    if len(named := _named_bases(adapters)) != 1:
         reason = f"records different bases: {some(named)}" if named else "records no base"
         raise InputError(
             f"{some(a.label for a in adapters)} {reason}.", hint="Give one with --base."

@@ -75,7 +75,7 @@ def _find_base(
         return open_checkpoint(f"{wanted.repository}@{wanted.revision}")
     raise InputError(
         f"{folder} has no undo data, and its base has moved.",
-        hint="Give it with --base, or pass --quick.",
+        hint="Give it with --base.",
     )
 
 

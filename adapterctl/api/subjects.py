@@ -1,22 +1,36 @@
 """Turn the arguments of `gate` and `eval` into the models that they score."""
 
+import os
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, TypedDict
 
 from adapterctl.adapters import checks
-from adapterctl.adapters.reading import read_adapter
-from adapterctl.api import inputs
+from adapterctl.api import inputs, references, sources
+from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
-from adapterctl.errors import InputError
+from adapterctl.errors import InputError, UsageError
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised import route
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import Receipt, read_receipt
+from adapterctl.outputs.receipts import Receipt, audit, read_merge_receipt
 from adapterctl.parallel import Workers
+
+
+class ModelOptions(TypedDict, total=False):
+    """How to find the base, and take it as it was trained. They mean what they do for `merge`."""
+
+    base: Location | None
+    trained_on: Kind | Literal["none"] | None
+    block_size: int | None
+    double_quant: bool | None
+    initial_adapter: Location | None
+    ignore_fields: Collection[str]
+    allow_base_mismatch: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,32 +38,69 @@ class Opener:
     workers: Workers
     cleanup: ExitStack
     base: Location | None = None
-    flags: Quantisation = field(default_factory=Quantisation)
-    ignored: Collection[str] = ()
+    trained_on: Kind | Literal["none"] | None = None
+    block_size: int | None = None
+    double_quant: bool | None = None
+    initial_adapter: Location | None = None
+    ignore_fields: Collection[str] = ()
+    allow_base_mismatch: bool = False
 
-    def bare(
-        self, checkpoint: Checkpoint, flags: Quantisation, *ingredients: Ingredient
-    ) -> Subject:
-        scheme = route.choose(checkpoint, [i.adapter for i in ingredients], flags).trained_on
-        label = f"{checkpoint.label} in {scheme.kind}" if scheme else checkpoint.label
-        return Subject(label, checkpoint, fingerprint_of(checkpoint, self.workers), scheme)
+    @property
+    def _flags(self) -> Quantisation:
+        return Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
 
-    def candidate(self, reference: Location, initial: Location | None = None) -> Subject:
-        """An adapter on its base, or a folder that `merge` wrote."""
+    def open(self, reference: Location | None) -> Subject:
+        """An adapter on its base, a folder that `merge` wrote, or with no reference the base."""
+        if reference is None:
+            if self.base is None:
+                raise UsageError("Give an adapter, or a model with --base.")
+            return self._bare(open_checkpoint(self.base), self._flags)
         folder = Path(reference).expanduser()
-        if receipt := read_receipt(folder):
-            return self._merged(folder, receipt)
-        adapter = read_adapter(reference, self.workers, self.ignored)
+        if not sources.in_registry(reference) and (receipt := read_merge_receipt(folder)):
+            return self._merged(folder, os.fspath(reference), receipt)
+        return self._adapter(reference)
+
+    def release(self, reference: Location) -> Subject:
+        """A version is run as the registry has it, whatever was said of the candidate."""
+        if sources.in_registry(reference):
+            return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(
+                reference
+            )
+        return replace(self, initial_adapter=None).open(reference)
+
+    def _bare(self, model: Checkpoint, flags: Quantisation, *ingredients: Ingredient) -> Subject:
+        scheme = route.choose(model, [i.adapter for i in ingredients], flags).trained_on
+        label = f"{model.label} in {scheme.kind}" if scheme else model.label
+        return Subject(label, model, fingerprint_of(model, self.workers), scheme)
+
+    def _adapter(self, reference: Location) -> Subject:
+        adapter = sources.read(reference, self.workers, self.ignore_fields)
+        # One that changes nothing is not bad input. It is for the gate to refuse.
         if faults := [problem for problem in adapter.problems if problem != checks.IDLE]:
             raise InputError(f"Can't use {adapter.label}.", faults)
-        start = read_adapter(initial, self.workers, self.ignored) if initial else None
-        ingredient = Ingredient(adapter, initial=start)
-        stored = (
-            open_checkpoint(self.base)
-            if self.base
-            else inputs._recorded_base([adapter], [adapter.base])
-        )
-        return self.bare(stored, self.flags, ingredient).with_adapter(ingredient)
+        initial = None
+        if self.initial_adapter is not None:
+            initial = sources.read(self.initial_adapter, self.workers, self.ignore_fields)
+        if self.base is None:
+            base = inputs.recorded_base([adapter], self.workers)
+        else:
+            base = open_checkpoint(self.base)
+        mismatch = sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
+        ingredient = Ingredient(adapter, 1.0, initial, mismatch)
+        return self._bare(base, self._flags, ingredient).with_adapter(ingredient)
 
-    def _merged(self, folder: Path, receipt: Receipt) -> Subject:
-        raise NotImplementedError
+    def _merged(self, folder: Path, label: str, receipt: Receipt) -> Subject:
+        if self._flags != Quantisation() or self.initial_adapter is not None:
+            raise UsageError(f"The receipt of {label} says how it was trained. Drop those options.")
+        audit(folder, receipt, self.workers, cached=True).require_intact(
+            folder, "Merge it again, so that it can be traced to its adapters."
+        )
+        base, flags = references.recorded_base(
+            folder, receipt, self.base, self.workers, self.cleanup
+        )
+        return replace(
+            self._bare(open_checkpoint(folder), Quantisation()),
+            label=label,
+            base=self._bare(replace(base, label=receipt.base.repository or "its base"), flags),
+            sources=tuple(record.digest for record in receipt.adapters),
+        )

@@ -86,14 +86,15 @@ def _interrupted_by_sigterm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
     """A callback that draws a bar on stderr from its first call; None off a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    columns = (progress.BarColumn(), amount, progress.TimeRemainingColumn())
     bar = progress.Progress(label, *columns, console=console.Console(stderr=True), transient=True)
     task = bar.add_task(label)
 

@@ -1,8 +1,13 @@
 """Options that several commands take."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
 
 from adapterctl.cli import completion
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _numbers(
@@ -78,3 +83,22 @@ threads = click.option(
     metavar="N",
     help="Worker threads. Default: one a core, up to 8.",
 )
+suite = click.option(
+    "--suite",
+    default="general",
+    metavar="SUITE",
+    help="A suite's file, general (the default), standard, or NAME@ALIAS for that alias's.",
+)
+device = click.option(
+    "--device", default="auto", help="Such as cpu, cuda:1 or mps. Default: a GPU if there is one."
+)
+
+
+def scored_model(command: Command) -> Command:
+    """What `gate` and `eval` take to find a base, and run it as it was trained."""
+    quantisation = (trained_on, block_size, double_quant)
+    for option in reversed(
+        (base, *quantisation, initial_adapter, ignore_fields, allow_base_mismatch)
+    ):
+        command = option(command)
+    return command

@@ -45,22 +45,23 @@ class Evaluator:
         harnessed = [task for task in suite.tasks if isinstance(task.settings, Harness)]
         catalogue = Catalogue()
         self._harnessed = {task.name: catalogue.load(task) for task in harnessed}
+        self._found: dict[tuple[str, str], Scores] = {}
 
     def runs(self, subjects: Sequence[Subject]) -> list[Run]:
         """Every subject's scores on every task. Give a base before its adapters."""
         self._require_recorded(subjects)
         self.measure(subjects)
-        return [
-            Run(
-                subject.label,
-                subject.digest,
-                [s for task in self._tasks if (s := self.find(subject, task))],
-            )
-            for subject in subjects
-        ]
+        return [self._run(subject) for subject in subjects]
+
+    def _run(self, subject: Subject) -> Run:
+        found = [scores for task in self._tasks if (scores := self.find(subject, task))]
+        return Run(subject.label, subject.digest, found, subject.is_untrained)
 
     def find(self, subject: Subject, task: Task) -> Scores | None:
-        return self._store.find(subject, self._key(task))
+        key = (subject.key, self._key(task))
+        if key not in self._found and (stored := self._store.find(subject, key[1])):
+            self._found[key] = stored
+        return self._found.get(key)
 
     def _key(self, task: Task) -> str:
         if isinstance(task.settings, Recorded):
@@ -115,7 +116,7 @@ class Evaluator:
         if subject.base is None:
             return measure(model, task, None)
         # A release on some other base is not worth scoring that base for. It goes without KL.
-        return measure(model, task, self.find(subject.base, task) or Scores(origin="measured"))
+        return measure(model, task, self.find(subject.base, task) or Scores(origin="run"))
 
 
 def _require_causal(subject: Subject) -> None:

@@ -90,7 +90,7 @@ class LoadedTask:
                 apply_chat_template=self._chat,
                 fewshot_as_multiturn=True,
             )
-        scores = imported.to_scores(results, results["samples"], name, list(leaves), "measured")
+        scores = imported.to_scores(results, results["samples"], name, list(leaves), "run")
         return replace(scores, logprobs=np.concatenate([scores.logprobs, *backend.witnessed]))
 
 

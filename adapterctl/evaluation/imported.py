@@ -5,12 +5,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.data.rows import parse_rows
 from adapterctl.documents import Json, digest_of, read_object
 from adapterctl.errors import InputError, count
@@ -21,6 +23,7 @@ Samples = Mapping[str, Sequence[Json]]
 
 # These locate a task or name the model. The documents are compared by their own hashes.
 _INCIDENTAL = ("task", "task_alias", "tag", "dataset_path", "dataset_kwargs", "metadata")
+_ADAPTER_ARGUMENTS = ("peft", "delta", "lora_local_path")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # In the text that stands for a function.
 _AGGREGATIONS: dict[str, Callable[[Any], Series]] = {
     "perplexity": lambda found: Series.per(-found, np.ones(len(found)), exponential=True),
@@ -30,8 +33,21 @@ _AGGREGATIONS: dict[str, Callable[[Any], Series]] = {
 }
 
 
-def read_run(path: Path) -> tuple[Json, dict[str, Scores]]:
-    """The results that lm-eval wrote at ``--output_path``, and each task's and group's scores."""
+@dataclass(frozen=True, slots=True)
+class ImportedRun:
+    scores: dict[str, Scores]  # For each task and group.
+    model: str | None  # As its arguments named them.
+    adapter: str | None
+
+    def is_of(self, checkpoint: Checkpoint) -> bool:
+        names = (checkpoint.label, checkpoint.repository and checkpoint.repository.name)
+        return self.model is not None and (
+            self.model in names or Path(self.model).resolve() == checkpoint.folder.resolve()
+        )
+
+
+def read_run(path: Path) -> ImportedRun:
+    """Read what lm-eval wrote at its ``--output_path``."""
     if path.is_dir():
         found = sorted(path.rglob("results_*.json"))
         if len(found) != 1:
@@ -49,11 +65,16 @@ def read_run(path: Path) -> tuple[Json, dict[str, Scores]]:
             for task, file in files.items()
             if file.is_file()
         }
-        return results, {
-            name: to_scores(results, samples, name, list(_leaves(results, name)), "imported")
+        scores = {
+            name: to_scores(results, samples, name, list(_leaves(results, name)), "lm-eval")
             for name in results["results"]
             if _reported(results, name)
         }
+        arguments = results["config"].get("model_args") or {}
+        if isinstance(arguments, str):
+            arguments = dict(entry.partition("=")[::2] for entry in arguments.split(","))
+        adapter = next(filter(None, map(arguments.get, _ADAPTER_ARGUMENTS)), None)
+        return ImportedRun(scores, arguments.get("pretrained"), adapter)
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise InputError(
             f"{path} and its samples are not as lm-eval 0.4 writes them.",

@@ -24,7 +24,7 @@ _LEAST_REST = 1e-6  # float32 can't tell less than this from nothing, beside a s
 def measure(model: LanguageModel, task: Task, base: Scores | None) -> Scores:
     """``base`` has the scores of the model's base on this task, for KL. None for a base."""
     blank = Scores(
-        origin="measured",
+        origin="run",
         items=[f"row {number}" for number in range(1, len(task.items) + 1)],
         excerpts=[excerpt(item.text) for item in task.items],
     )

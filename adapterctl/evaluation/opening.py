@@ -41,4 +41,7 @@ def _as_runnable(ingredient: Ingredient) -> Ingredient:
     own = adapter.method in methods.OWN and settings.changes_only_weights(adapter.config)
     obstacles = adapter.obstacles if own else peft_layers.unknown_fields(adapter.config)
     problems = [problem for problem in adapter.problems if problem != checks.IDLE]
-    return replace(ingredient, adapter=replace(adapter, obstacles=obstacles, problems=problems))
+    # With no updates to bind, PEFT gets it whole. LoRA's own bias may have no weight to go in.
+    entries = [] if adapter.config.get("lora_bias") else adapter.entries
+    adapter = replace(adapter, entries=entries, obstacles=obstacles, problems=problems)
+    return replace(ingredient, adapter=adapter)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
-Origin = Literal["measured", "imported", "recorded"]
+Origin = Literal["run", "lm-eval", "recorded"]
 
 _EXCERPT_LENGTH = 160
 
@@ -45,6 +45,12 @@ class Series:
         pulls: Vector = (self.values - mean) * self.weights / self.weights.mean()
         return pulls * self.score if self.exponential else pulls
 
+    @property
+    def each(self) -> Vector:
+        """Each item's own score."""
+        with np.errstate(over="ignore"):
+            return np.exp(self.values) if self.exponential else self.values
+
     def take(self, order: list[int]) -> "Series":
         return Series(self.values[order], self.weights[order], self.exponential)
 
@@ -72,6 +78,13 @@ class Scores:
     @property
     def metrics(self) -> dict[str, float]:
         return {name: series.score for name, series in self.series.items()} | self.summaries
+
+    def rows(self) -> list[dict[str, Any]]:
+        columns = {name: series.each.tolist() for name, series in self.series.items()}
+        return [
+            {"id": item} | {name: values[number] for name, values in columns.items()}
+            for number, item in enumerate(self.items)
+        ]
 
     def to_bytes(self) -> bytes:
         """A NumPy .npz archive, as docs/formats.md describes it."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from adapterctl.adapters import folders
+from adapterctl.adapters import checks, folders
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Role
@@ -28,6 +28,7 @@ class Subject:
     trained_on: Scheme | None  # The quantisation that the checkpoint is run in.
     ingredient: Ingredient | None = None
     base: "Subject | None" = None  # What it was made from. None for a base.
+    sources: tuple[str, ...] = ()  # The digests of the adapters in a merged folder.
 
     def with_adapter(self, ingredient: Ingredient) -> "Subject":
         return replace(self, label=ingredient.adapter.label, ingredient=ingredient, base=self)
@@ -36,6 +37,10 @@ class Subject:
     def digest(self) -> str:
         """What a verdict is about: the adapter's digest, or else the weights' fingerprint."""
         return self.ingredient.adapter.digest if self.ingredient else self.fingerprint
+
+    @property
+    def is_untrained(self) -> bool:
+        return self.ingredient is not None and checks.IDLE in self.ingredient.adapter.problems
 
     @cached_property
     def files(self) -> dict[str, bytes]:

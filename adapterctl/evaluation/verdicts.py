@@ -28,6 +28,7 @@ class Run:
     label: str
     digest: str
     scores: Sequence[Scores]
+    untrained: bool = False  # Its tensors show that it changes nothing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class TaskVerdict:
     threshold: float | None  # The worst difference that is allowed. None if it decides nothing.
     verdict: Outcome | None = None
     evidence: Literal["paired", "summary"] = "summary"
-    origin: str = "measured"
+    origin: str = "run"
     items: int | None = None
     interval: tuple[float, float] | None = None  # Each end is a one-sided 95% bound.
     refusal_bound: float | None = None  # Its hopeful end, corrected for the number of tasks.
@@ -95,10 +96,7 @@ class Verdict:
     drifted: list[str]  # The tasks on which KL gives an early warning.
 
 
-def decide(
-    suite: Suite, base: Run, candidate: Run, release: Run | None = None, idle: bool = False
-) -> Verdict:
-    """``idle`` says that the candidate is already known to change nothing."""
+def decide(suite: Suite, base: Run, candidate: Run, release: Run | None = None) -> Verdict:
     # Passing needs every task to pass, so only refusals gain chances as tasks are added.
     refusal_risk = RISK / max(sum(task.decides for task in suite.tasks) * (2 if release else 1), 1)
 
@@ -109,7 +107,7 @@ def decide(
         ]
 
     tasks, release_tasks = against(base), against(release) if release else []
-    idle = idle or _is_idle(base, candidate)
+    idle = candidate.untrained or _is_idle(base, candidate)
     found = {task.verdict for task in (*tasks, *release_tasks)}
     outcome: Outcome = "inconclusive" if "inconclusive" in found else "pass"
     drifted = [
@@ -194,7 +192,7 @@ def _judge(
         candidate=new[metric],
         threshold=None if least is None else sign * least + 0.0,
         origin=after.origin,
-        kl=new.get("kl") if against_base and after.origin == "measured" else None,
+        kl=new.get("kl") if against_base and after.origin == "run" else None,
         others={n: Pair(old[n], new[n]) for n in new if n in old and n not in (metric, "kl")},
     )
     if not result.is_finite:
@@ -233,11 +231,8 @@ def _outcome(gain: Gain, least: float, refusal_risk: float) -> tuple[Outcome, in
 
 
 def _worst(before: Series, after: Scores, metric: str, sign: int) -> list[WorstItem]:
-    old, new = before.values, after.series[metric].values
-    gains = sign * (new - old)
-    if before.exponential:
-        with np.errstate(over="ignore"):
-            old, new = np.exp(old), np.exp(new)
+    gains = sign * (after.series[metric].values - before.values)
+    old, new = before.each, after.series[metric].each
     return [
         WorstItem(after.items[n], after.excerpts[n], float(old[n]), float(new[n]))
         for n in np.argsort(gains, kind="stable")[:_WORST_SHOWN]

@@ -67,7 +67,7 @@ def _need(task: TaskVerdict) -> str:
 
 
 def _reported(task: TaskVerdict) -> str:
-    found = [] if task.origin == "measured" else [task.origin]
+    found = [] if task.origin == "run" else [task.origin]
     if accuracy := task.others.get("acc"):
         found.append(f"acc {accuracy.baseline:.3f} to {accuracy.candidate:.3f}")
     return ", ".join(found + ([] if task.kl is None else [f"KL {task.kl:.3f}"]))
@@ -115,6 +115,11 @@ def advice(verdict: Verdict) -> str:
     if all(task.demands_gain for task in refused):
         return "It has not learned enough. Check that the task's prompts are those of training."
     return _REMEDY
+
+
+def explanation(verdict: Verdict) -> tuple[str, list[str], str]:
+    """An error's summary, problems and hint."""
+    return headline(verdict), reasons(verdict), advice(verdict)
 
 
 def warnings(verdict: Verdict, quote: Quote = str) -> list[str]:

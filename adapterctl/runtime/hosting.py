@@ -9,17 +9,17 @@ import torch
 import transformers
 from peft.tuners import lora
 
-from adapterctl.adapters import settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
-from adapterctl.documents import unpacked
+from adapterctl.documents import parse_object, unpacked
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.runtime import loading
 from adapterctl.runtime.attaching import attach
 from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.networks import Network
 
+_FOLDED = (lora.Linear,)
 _GENERATION = "generation_config.json"
 
 
@@ -43,12 +43,21 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def load_tokenizer(files: dict[str, bytes], config: Any, trust_remote_code: bool) -> Any:
+    """From the files' content, since a registry version has no folder."""
+    with unpacked(files) as folder:
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code
+        )
+
+
 class Host:
     """Use it within `loading.inference`. Opening a model spoils the one opened before."""
 
     def __init__(self, device: str) -> None:
         self._device = choose_device(device)
         self._untouched: dict[object, Any] = {}
+        self._has_loaded = False
 
     def open(self, reference: Reference, files: dict[str, bytes]) -> tuple[Network, Any]:
         """The network and its tokenizer. ``files`` are the tokenizer's, and how it generates."""
@@ -56,28 +65,32 @@ class Host:
         if reference.attachments:
             self._untouched.clear()
             model.cpu()  # Where the adapter's tensors are.
-            adapter = reference.attachments[0].binding.adapter
-            if settings.changes_only_weights(adapter.config):
+            binding = reference.attachments[0].binding
+            if binding.bound:
                 attach(model, reference.attachments)
                 _fold(model)
             else:
-                wrapper = _wrap(model, adapter)
-        with unpacked(files) as folder:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, config=model.config, trust_remote_code=reference.trust_remote_code
-            )
-            if _GENERATION in files:
-                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+                wrapper = _wrap(model, binding.adapter)
+        if _GENERATION in files:
+            found = parse_object(files[_GENERATION], _GENERATION)
+            model.generation_config = transformers.GenerationConfig.from_dict(found)
         network = Network(model, wrapper)
         network.runner.to(self._device)
-        return network, tokenizer
+        return network, load_tokenizer(files, model.config, reference.trust_remote_code)
 
     def _base(self, reference: Reference) -> Any:
         base, architecture = reference.base, reference.layout.architecture
-        key = (base.folder, reference.scheme, architecture, tuple(reference.resized.items()))
+        sizes = {
+            (p.sized_by, p.shape[p.axis])
+            for p in reference.layout.parameters.values()
+            if p.sized_by
+        }
+        key = (base.folder, reference.scheme, architecture, *(reference.resized.items() - sizes))
         if key not in self._untouched:
             self._untouched.clear()
-            gc.collect()
+            if self._has_loaded:
+                gc.collect()  # A model's modules refer to each other.
+            self._has_loaded = True
             loading.require_memory(reference, "Score it elsewhere, and use `eval import`.")
             model, unfilled = loading.load_base(reference)
             if not model.can_generate() or model.config.is_encoder_decoder:
@@ -95,8 +108,8 @@ def _fold(model: Any) -> None:
     """
     users = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
     for path, layer in list(model.named_modules()):
-        if type(layer) is lora.Linear and not layer.lora_variant and not layer.lora_bias["default"]:
-            inner: Any = layer.base_layer
+        if type(layer) in _FOLDED and not layer.lora_variant:
+            inner = layer.base_layer
             if inner is layer.get_base_layer() and users[inner.weight.data_ptr()] == 1:
                 inner.weight += layer.get_delta_weight("default")
                 model.set_submodule(path, inner)

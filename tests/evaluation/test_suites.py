@@ -21,7 +21,7 @@ SAVED = {
         {"choices": "options.text"},
     ),
     "excel.csv": (
-        'sep=;\nQ;A;B;C; Answer ;\n2+2?;four;five, or so;;(a);\n;;;;;\n"Say ""é""\nnow";no;é;e;b;\n',
+        'sep=;\nQ;A;B;C;Answer ;\n2+2?;four;five, or so;;(a);\n;;;;;\n"Say ""é""\nnow";no;é;e;b;\n',
         COLUMNS,
     ),
     "pandas.csv": (

@@ -94,7 +94,7 @@ def test_summaries_get_a_plain_threshold_and_say_so(after, wanted):
 
 
 def test_kl_warns_and_never_refuses():
-    after = scored(START + NOISE, origin="measured")
+    after = scored(START + NOISE, origin="run")
     after.series["kl"] = Series.of(START * 0 + 9)
     verdict = judge([scored(START)], [after], max_drop=0.1)
     assert (verdict.verdict, verdict.drifted) == ("pass", ["task 0"])

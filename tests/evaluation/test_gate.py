@@ -1,0 +1,168 @@
+"""The gate from end to end: stored scores, verdicts, the command, and promotion."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+import adapterctl
+from tests.support.files import WEIGHTS, edit_json, edit_tensors, run_cli
+from tests.support.language import choice_task, save_tokenizer, text_task, write_rows, write_suite
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return write_suite(tmp_path, choice_task(max_drop=0.5), text_task())
+
+
+def verdict_of(reference, **options):
+    try:
+        return adapterctl.gate(reference, **options)
+    except (adapterctl.GateRefusedError, adapterctl.GateInconclusiveError) as error:
+        return error.result
+
+
+def test_a_refusal_names_the_task_its_worst_items_and_the_remedy(gentle, harsh, suite):
+    assert adapterctl.gate(gentle, suite=suite).verdict == "pass"
+    with pytest.raises(
+        adapterctl.RefusedError, match=r"(?s)prose: .*replay.*learning rate"
+    ) as error:
+        adapterctl.gate(harsh, suite=suite)
+    worst = error.value.result.tasks[1].worst
+    assert len(worst) == 5
+    assert all(item.candidate > item.baseline and item.text for item in worst)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-5])
+@pytest.mark.parametrize("kind", ["text", "generate"])
+def test_an_adapter_that_does_nothing_is_refused(scale, kind, gentle, tmp_path):
+    folder = shutil.copytree(gentle, tmp_path / "idle")
+    edit_tensors(
+        folder / WEIGHTS, lambda ts: {n: t * scale if "lora_B" in n else t for n, t in ts.items()}
+    )
+    writing = {"name": "w", "kind": "generate", "data": "rows.jsonl", "prompt": "{question}"}
+    task = text_task() if kind == "text" else writing | {"max_tokens": 1, "max_drop": 1}
+    suite = write_suite(tmp_path, task)
+    with pytest.raises(adapterctl.GateRefusedError, match="does nothing"):
+        adapterctl.gate(folder, suite=suite)
+    assert adapterctl.gate(gentle, suite=suite).verdict == "pass"
+
+
+def test_scores_follow_content_and_not_paths_names_or_margins(base, gentle, suite, tmp_path, loads):
+    first = adapterctl.gate(gentle, suite=suite)
+    moved = shutil.copytree(base.folder, tmp_path / "moved")
+    renamed = shutil.copytree(gentle, tmp_path / "renamed")
+    other = write_suite(tmp_path / "other", text_task(name="new", metric="perplexity", max_drop=9))
+    assert adapterctl.gate(renamed, suite=other, base=moved).digest == first.digest
+    assert len(loads) == 1
+
+    for number, change in enumerate(
+        (
+            lambda: edit_json(renamed / "adapter_config.json", lora_alpha=7),
+            lambda: edit_json(moved / "config.json", rms_norm_eps=1e-3),
+            lambda: save_tokenizer(moved, adds_start=False),
+            lambda: edit_tensors(
+                moved / "model.safetensors", lambda t: t["model.norm.weight"].neg_()
+            ),
+            lambda: write_rows(tmp_path / "other" / "rows.jsonl", [{"text": "a cat"}] * 2),
+        ),
+        2,
+    ):
+        change()
+        verdict_of(renamed, suite=other, base=moved)
+        assert len(loads) == number
+
+
+def test_the_base_is_scored_once_for_all_its_adapters(gentle, harsh, suite, monkeypatch):
+    from adapterctl.evaluation import measuring
+
+    scored, measure = [], measuring.measure
+    monkeypatch.setattr(
+        measuring, "measure", lambda m, *a: scored.append(m.label) or measure(m, *a)
+    )
+    first, second = (verdict_of(adapter, suite=suite) for adapter in (gentle, harsh))
+    assert scored == [
+        label for label in (first.base, first.candidate, second.candidate) for _ in "12"
+    ]
+    assert second.tasks[1].kl > first.tasks[1].kl > 0
+
+
+def test_a_release_is_a_second_baseline(gentle, harsh, tmp_path):
+    registry, suite = adapterctl.Registry(), write_suite(tmp_path, text_task(max_drop=0.05))
+    registry.add(harsh, "support")
+    registry.promote("support:1", "staging")
+    found = adapterctl.gate(gentle, suite=suite, against="support@staging")
+    (task,), alone = found.against_tasks, verdict_of("support:1", suite=suite).tasks[0]
+    assert (found.against, task.baseline) == ("support:1", alone.candidate)
+    assert task.interval[1] < 0
+    assert verdict_of(harsh, suite=suite, against="support@staging").against is None
+
+
+def test_promotion_needs_a_pass_under_the_aliass_own_suite(gentle, harsh, suite, tmp_path):
+    registry = adapterctl.Registry()
+    registry.protect("prod", suite=suite)
+    adapterctl.gate(gentle, suite=suite)  # As a folder, before it is a version.
+    registry.add(gentle, "support")
+    registry.promote("support:1", "prod")
+    assert {r.task for r in registry.show("support:1").results} == {"quiz", "prose"}
+
+    registry.add(harsh, "support")
+    adapterctl.gate("support:2", suite=write_suite(tmp_path / "lax", text_task(max_drop=99)))
+    with pytest.raises(adapterctl.InconclusiveError, match="adapterctl gate support:2"):
+        registry.promote("support:2", "prod")
+    with pytest.raises(adapterctl.GateRefusedError):
+        registry.promote("support:2", "prod", run_gate=True)
+    assert registry.show("support@prod").version == 1
+
+
+def test_a_pass_for_other_bytes_or_on_another_base_moves_nothing(
+    base, gentle, suite, tmp_path, out
+):
+    registry, other = adapterctl.Registry(), shutil.copytree(base.folder, tmp_path / "other")
+    registry.protect("prod", suite=suite)
+    registry.add(gentle, "support")
+    edit_json(other / "config.json", rms_norm_eps=1e-3)
+    with pytest.raises(adapterctl.RefusedError, match="different config"):
+        adapterctl.gate("support", suite=suite, base=other)
+    adapterctl.gate("support", suite=suite, base=other, allow_base_mismatch=True)
+    adapterctl.gate(gentle, suite=suite, base=other)
+    adapterctl.gate("support", suite=suite, trained_on="nf4")
+    adapterctl.merge("support", out)
+    adapterctl.gate(out, suite=suite)
+    with pytest.raises(adapterctl.InconclusiveError, match="no verdict"):
+        registry.promote("support:1", "prod")
+    registry.promote("support:1", "prod", run_gate=True)
+
+
+def test_a_suite_with_no_margin_gates_nothing(gentle, tmp_path):
+    with pytest.raises(adapterctl.InputError, match="max_drop or min_gain"):
+        adapterctl.gate(gentle, suite=write_suite(tmp_path, text_task(max_drop=None)))
+
+
+def test_the_command_exits_with_the_verdict_and_needs_no_torch_for_stored_scores(
+    gentle, harsh, suite, tmp_path
+):
+    change = adapterctl.gate(gentle, suite=suite).tasks[1].difference
+    margin = {"max_drop": change} if change > 0 else {"min_gain": -change}
+    narrow = write_suite(tmp_path / "narrow", text_task(**margin))
+    reports = ("--markdown", tmp_path / "new" / "gate.md", "--junit", tmp_path / "gate.xml")
+    for code, adapter, used in ((0, gentle, suite), (3, harsh, suite), (4, gentle, narrow)):
+        wanted = json.loads(json.dumps(dataclasses.asdict(verdict_of(adapter, suite=used))))
+        arguments = ("gate", adapter, "--suite", used, "--json", *reports)
+        done = run_cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        assert done.returncode == code
+        assert json.loads(done.stdout).items() >= wanted.items()
+        assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert all(str(adapter) in path.read_text() for path in reports[1::2])
+    done = run_cli("gate", harsh, "--suite", suite)
+    assert all(text in done.stdout for text in ("95% bounds", "refuse", "Worst items of prose"))
+
+
+def test_a_report_replaces_only_a_report_and_never_outlives_its_run(gentle, suite, tmp_path):
+    with pytest.raises(adapterctl.InputError, match="--force"):
+        adapterctl.gate(gentle, suite=suite, markdown=suite)
+    adapterctl.gate(gentle, suite=suite, markdown=tmp_path / "gate.md")
+    with pytest.raises(adapterctl.InputError, match="no adapter"):
+        adapterctl.gate(tmp_path / "absent", suite=suite, markdown=tmp_path / "gate.md")
+    assert (tmp_path / "gate.md").read_text() == ""
