@@ -53,8 +53,7 @@ def lm_eval(work, name, model):
     return [
         *(sys.executable, "-m", "lm_eval", "--model", "hf", "--device", "cpu"),
         *("--model_args", f"{model},dtype=float32", "--batch_size", "16"),
-        # Given as a file, the task spares it from listing all of its own.
-        *("--tasks", work / "tasks" / "questions.yaml"),
+        *("--include_path", work / "tasks", "--tasks", "questions"),
         *("--log_samples", "--output_path", work / name),
     ]
 

@@ -17,6 +17,11 @@ from adapterctl.errors import AdapterctlError, InputError
 Result = TypeVar("Result")
 
 _INTERRUPTED = 130
+_NO_PROGRESS_BARS = (
+    "HF_HUB_DISABLE_PROGRESS_BARS",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS",
+    "TQDM_DISABLE",
+)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -31,7 +36,8 @@ def verb(
         def run(as_json: bool, **arguments: Any) -> None:
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             if not sys.stderr.isatty():
-                os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+                for switch in _NO_PROGRESS_BARS:
+                    os.environ.setdefault(switch, "1")
             try:
                 with _interrupted_by_sigterm(), contextlib.redirect_stdout(sys.stderr):
                     result = function(**arguments)

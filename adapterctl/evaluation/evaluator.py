@@ -1,5 +1,7 @@
 """Get models' scores on a suite: the stored ones, and the rest by running the models."""
 
+import functools
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
     from adapterctl.runtime.language import LanguageModel
 
 _SCORING = 1  # Raise it when a change to the code changes scores, so that none is used again.
+
+
+@functools.cache
+def _scorer() -> list[object]:
+    """A release of transformers can change a model, and that must not be blamed on an adapter."""
+    return [_SCORING, importlib.metadata.version("transformers").split(".")[:2]]
 
 
 class Store(Protocol):
@@ -66,7 +74,7 @@ class Evaluator:
     def _key(self, task: Task) -> str:
         if isinstance(task.settings, Recorded):
             return recorded_key(task.settings.source)
-        return digest_of([_SCORING, self._harnessed.get(task.name, task).digest])
+        return digest_of([_scorer(), self._harnessed.get(task.name, task).digest])
 
     def _require_recorded(self, subjects: Sequence[Subject]) -> None:
         if lacking := [

@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import random
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,18 +45,21 @@ class Catalogue:
 
         assert isinstance(task.settings, Harness)
         name = task.settings.source
-        # Among the files that the suite's digest covers, so that a relative path names one of them.
-        with _running(name), unpacked(task.files) as folder, contextlib.chdir(folder):
-            if task.files:
-                manager = TaskManager(include_path=folder, include_defaults=False)
-            else:
-                manager = self._own = self._own or TaskManager()
-            if name not in manager.all_tasks:
-                raise InputError(
-                    f"There is no task {name} in {task.settings.include or 'lm-eval'}.",
-                    hint="`lm-eval ls tasks` lists its own. For yours, set include.",
-                )
-            return LoadedTask(task.settings, task.chat, manager.load(name))
+        with contextlib.ExitStack() as cleanup, _running(name):
+            folder = cleanup.enter_context(unpacked(task.files))
+            with _working_in(folder) if task.files else contextlib.nullcontext():
+                if task.files:
+                    manager = TaskManager(include_path=folder, include_defaults=False)
+                else:
+                    manager = self._own = self._own or TaskManager()
+                if name not in manager.all_tasks:
+                    raise InputError(
+                        f"There is no task {name} in {task.settings.include or 'lm-eval'}.",
+                        hint="`lm-eval ls tasks` lists its own. For yours, set include.",
+                    )
+                loaded = LoadedTask(task.settings, task.chat, manager.load(name))
+            weakref.finalize(loaded, cleanup.pop_all().close)  # It reads its files as it runs.
+        return loaded
 
 
 class LoadedTask:
@@ -111,3 +116,19 @@ def _running(name: str) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    """A relative path then names a file that the suite's digest covers.
+
+    The folder is new each time, so what datasets caches of it is kept there, and goes with it.
+    """
+    from datasets import config
+
+    before, config.HF_DATASETS_CACHE = config.HF_DATASETS_CACHE, folder / ".datasets"
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        config.HF_DATASETS_CACHE = before

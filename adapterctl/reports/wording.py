@@ -91,9 +91,9 @@ def reason(task: TaskVerdict, baseline: str, quote: Quote = str) -> str:
     assert task.items is not None
     if task.items_needed is None:
         return f"{found} It is too near that for more items to settle it."
-    return (
-        f"{found} About {count(task.items_needed, 'item')} would settle it; it has {task.items:,}."
-    )
+    step = 10 ** max(len(str(task.items_needed)) - 2, 0)  # It is an estimate: two digits will do.
+    needed = count(-(-task.items_needed // step) * step, "item")
+    return f"{found} About {needed} would settle it; it has {task.items:,}."
 
 
 def reasons(verdict: Verdict, quote: Quote = str) -> list[str]:

@@ -75,7 +75,7 @@ class Host:
             found = parse_object(files[_GENERATION], _GENERATION)
             model.generation_config = transformers.GenerationConfig.from_dict(found)
         network = Network(model, wrapper)
-        network.runner.to(self._device)
+        torch.nn.Module.to(network.runner, self._device)  # Its own `to` may think it still packed.
         return network, load_tokenizer(files, model.config, reference.trust_remote_code)
 
     def _base(self, reference: Reference) -> Any:
@@ -93,7 +93,8 @@ class Host:
             self._has_loaded = True
             loading.require_memory(reference, "Score it elsewhere, and use `eval import`.")
             model, unfilled = loading.load_base(reference)
-            if not model.can_generate() or model.config.is_encoder_decoder:
+            decodes = model.can_generate() and not model.config.is_encoder_decoder
+            if not decodes or Network(model).looks_ahead():
                 raise InputError(f"{base.label} is a {architecture}, not a causal language model.")
             if unfilled:
                 raise InputError(f"{base.label} has no weights for {some(sorted(unfilled))}.")

@@ -21,6 +21,7 @@ That is untrue of recurrent and convolutional layers, and of ALiBi. A test holds
 to its plain forward pass.
 """
 
+_NOISE = 1e-3
 _LOGITS_AT_A_TIME = 1 << 24  # 64 MB of them.
 # A pack's attention is quadratic in its width. These just keep the matrix products busy.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 320, 2048
@@ -95,16 +96,27 @@ class Network:
         head = self._plain_head()
         hooks = [] if head is None else [head.register_forward_pre_hook(swap)]
         try:
-            logits = self.runner(**inputs, use_cache=False).logits
+            logits = self._forward(**inputs)
             yield logits[0] if waiting else logits[rows, columns]
             while len(waiting) > 1:
                 del waiting[0], logits
                 # One token is the least that takes the model as far as its head.
-                logits = self.runner(input_ids=inputs["input_ids"][:1, :1], use_cache=False).logits
+                logits = self._forward(input_ids=inputs["input_ids"][:1, :1])
                 yield logits[0]
         finally:
             for hook in hooks:
                 hook.remove()
+
+    def looks_ahead(self) -> bool:
+        """Whether a position sees later tokens, and so what it is to predict, as encoders do."""
+        if self.follows_masks:
+            return False
+        tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]], device=self.model.device)
+        first, second = self._forward(input_ids=tokens)[:, -4:-2].log_softmax(-1)
+        return not torch.allclose(first, second, atol=_NOISE)
+
+    def _forward(self, **inputs: torch.Tensor) -> Any:
+        return self.runner(**inputs, use_cache=False).logits
 
     def _plain_head(self) -> Any:
         """The output layer, unless an adapter makes it depend on where a token stands."""

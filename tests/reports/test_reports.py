@@ -16,7 +16,7 @@ AWKWARD = [
 
 def mixed(text):
     """A pass, a refusal and an open task, and the same against a release."""
-    after = [scored(START + gain + NOISE, excerpts=[text] * 100) for gain in (0, -1, -0.1)]
+    after = [scored(START + gain + NOISE, excerpts=[text] * 100) for gain in (0, -1, -0.095)]
     before = [scored(START)] * 3
     return judge(before, after, before, name=text, label=text, max_drop=0.1)
 

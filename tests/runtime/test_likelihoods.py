@@ -79,7 +79,12 @@ def test_scores_are_those_of_plain_forward_passes(family, monkeypatch):
     model, requests = build(family), branching_requests()
     batches = Network(model).batches([r.context + r.continuation for r in requests])
     assert any(batch.visible is not None for batch in batches) == (family in PACKING_FAMILIES)
+    assert not Network(model).looks_ahead()
     assert_matches_plain_passes(model, requests)
+
+
+def test_an_encoder_with_a_causal_head_is_found_out():
+    assert Network(build("roberta")).looks_ahead()
 
 
 def test_a_prompt_is_encoded_once_and_logits_come_only_where_scored_in_bounded_chunks(monkeypatch):
