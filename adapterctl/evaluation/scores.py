@@ -77,7 +77,9 @@ class Scores:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: series.score for name, series in self.series.items()} | self.summaries
+        found = {name: series.score for name, series in self.series.items()} | self.summaries
+        # A model that puts out NaN still picks a choice, and would get an accuracy for it.
+        return dict.fromkeys(found, np.nan) if np.isnan(self.logprobs).any() else found
 
     def rows(self) -> list[dict[str, Any]]:
         columns = {name: series.each.tolist() for name, series in self.series.items()}

@@ -81,7 +81,7 @@ def load(
         own_code = "auto_map" in checkpoint.config and not reference.trust_remote_code
         raise InputError(
             f"transformers does not know the architecture of {checkpoint.label}, so can't run it.",
-            hint="Its own code runs with --trust-remote-code." if own_code else "Pass --quick.",
+            hint="Its own code runs with --trust-remote-code." if own_code else "",
         )
     kind, config = found
     quantised = CONFIG_KEY in checkpoint.config

@@ -135,6 +135,13 @@ def test_a_pass_for_other_bytes_or_on_another_base_moves_nothing(
     registry.promote("support:1", "prod", run_gate=True)
 
 
+def test_an_adapter_whose_outputs_overflow_is_refused_whatever_the_metric(base, tmp_path):
+    adapter = base.train(tmp_path / "adapter", size=1e19).folder
+    suite = write_suite(tmp_path, choice_task(metric="acc", max_drop=1))
+    with pytest.raises(adapterctl.GateRefusedError, match="not a finite number"):
+        adapterctl.gate(adapter, suite=suite)
+
+
 def test_a_suite_with_no_margin_gates_nothing(gentle, tmp_path):
     with pytest.raises(adapterctl.InputError, match="max_drop or min_gain"):
         adapterctl.gate(gentle, suite=write_suite(tmp_path, text_task(max_drop=None)))

@@ -153,6 +153,14 @@ def test_lm_evals_tasks_score_here_as_they_do_there(base, harsh, tasks, tmp_path
         assert task.metrics[metric] == pytest.approx(theirs[name][f"{metric},none"], rel=1e-4)
 
 
+def test_so_do_they_as_a_conversation(base, tasks, tmp_path):
+    suite = write_suite(tmp_path, harnessed("ending", tasks, shots=1, limit=9), chat=True)
+    (ours,) = adapterctl.eval_run(base=base.folder, suite=suite).tasks
+    theirs = run_lm_eval(base.folder, tasks, ["ending"], apply_chat_template=True, **SHOT)
+    wanted = theirs["results"]["ending"]["perplexity,none"]
+    assert ours.metrics["perplexity"] == pytest.approx(wanted, rel=1e-4)
+
+
 def test_an_lm_eval_task_is_known_by_its_documents(base, tmp_path, loads):
     (tmp_path / "own").mkdir()
     suite = write_suite(tmp_path, harnessed("quiz", "own"))
