@@ -17,6 +17,11 @@ from adapterctl.errors import AdapterctlError, InputError
 Result = TypeVar("Result")
 
 _INTERRUPTED = 130
+_NO_PROGRESS_BARS = (
+    "HF_HUB_DISABLE_PROGRESS_BARS",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS",
+    "TQDM_DISABLE",
+)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -31,7 +36,8 @@ def verb(
         def run(as_json: bool, **arguments: Any) -> None:
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             if not sys.stderr.isatty():
-                os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+                for switch in _NO_PROGRESS_BARS:
+                    os.environ.setdefault(switch, "1")
             try:
                 with _interrupted_by_sigterm(), contextlib.redirect_stdout(sys.stderr):
                     result = function(**arguments)
@@ -86,14 +92,15 @@ def _interrupted_by_sigterm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
     """A callback that draws a bar on stderr from its first call; None off a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    columns = (progress.BarColumn(), amount, progress.TimeRemainingColumn())
     bar = progress.Progress(label, *columns, console=console.Console(stderr=True), transient=True)
     task = bar.add_task(label)
 
