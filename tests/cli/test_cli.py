@@ -98,7 +98,9 @@ def test_slow_imports_stay_off_the_common_paths(arguments, unwanted, adapter, tm
 
 
 def test_the_reference_has_every_command_option_and_result_field():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = "".join(
+        page.read_text() for page in [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
+    )
     for name in verbs.list_commands(None):
         command = verbs.get_command(None, name)
         assert f"## {name}\n" in reference
