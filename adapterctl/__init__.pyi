@@ -12,8 +12,16 @@ from .api.inspect import Inspection as Inspection
 from .api.inspect import inspect as inspect
 from .api.merge import MergeResult as MergeResult
 from .api.merge import merge as merge
+from .api.plan import ServingPlan as ServingPlan
+from .api.plan import TrainingPlan as TrainingPlan
+from .api.plan import plan_serve as plan_serve
+from .api.plan import plan_train as plan_train
 from .api.push import Pushed as Pushed
 from .api.registry import Registry as Registry
+from .api.run import Generation as Generation
+from .api.run import run as run
+from .api.train import Trained as Trained
+from .api.train import train as train
 from .api.unmerge import UnmergeResult as UnmergeResult
 from .api.unmerge import unmerge as unmerge
 from .api.verify import Verification as Verification

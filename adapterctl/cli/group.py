@@ -8,6 +8,7 @@ import click
 import adapterctl
 
 _SECTIONS = {
+    "Training": ("plan", "train", "run"),
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
     "Evidence": ("gate", "eval"),
     "The registry": (
