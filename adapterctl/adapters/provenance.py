@@ -23,11 +23,13 @@ class Training:
     scheme: Scheme | None  # None for a base that was not quantised.
     source: str
     skips: bool = False  # It left other modules unquantised than transformers does by default.
+    plain_prompts: bool = False  # Its prompts did not go through a chat template.
 
     def as_json(self) -> Json:
         """As `OWN_FILE` has it."""
         scheme = {"trained_on": asdict(self.scheme) if self.scheme else None}
-        return scheme | ({"skips_modules": True} if self.skips else {})
+        flags = {"skips_modules": self.skips, "plain_prompts": self.plain_prompts}
+        return scheme | {name: True for name, is_set in flags.items() if is_set}
 
     @classmethod
     def from_json(cls, found: Json, source: str) -> "Training | None":
@@ -37,7 +39,8 @@ class Training:
             scheme = Scheme(**found["trained_on"]) if found["trained_on"] else None
         except (TypeError, UsageError) as error:
             raise InputError(f"{source} has an invalid trained_on.", [str(error)]) from error
-        return cls(scheme, source, bool(found.get("skips_modules")))
+        flags = (bool(found.get(name)) for name in ("skips_modules", "plain_prompts"))
+        return cls(scheme, source, *flags)
 
 
 def is_evidence(name: str) -> bool:

@@ -14,7 +14,7 @@ from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
 from adapterctl.documents import parse_object, unpacked
 from adapterctl.errors import InputError, UsageError, some
-from adapterctl.runtime import loading
+from adapterctl.runtime import bottlenecks, loading
 from adapterctl.runtime.attaching import attach
 from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.networks import Network
@@ -69,6 +69,8 @@ class Host:
             if binding.bound:
                 attach(model, reference.attachments)
                 _fold(model)
+            elif binding.adapter.method == "BOTTLENECK":
+                bottlenecks.attach(model, binding.adapter)
             else:
                 wrapper = _wrap(model, binding.adapter)
         if _GENERATION in files:

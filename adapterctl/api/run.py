@@ -1,0 +1,66 @@
+"""The ``run`` verb."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Unpack
+
+from adapterctl.api import inputs
+from adapterctl.api.subjects import ModelOptions, Opener
+from adapterctl.checkpoints.checkpoint import Location
+from adapterctl.checkpoints.layout import Role
+from adapterctl.errors import InputError, UsageError, io_errors
+from adapterctl.evaluation.subjects import Subject, is_causal
+from adapterctl.parallel import Workers
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    prompt: str
+    model: str
+    base: str | None  # None for a base itself.
+    chat: bool
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    answers: list[Answer]  # By prompt; then each base, followed by what was made from it.
+
+
+def run(
+    references: Location | Sequence[Location],
+    prompt: str | Sequence[str],
+    *,
+    chat: bool | None = None,
+    max_new_tokens: int = 64,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **model: Unpack[ModelOptions],
+) -> Generation:
+    """Generate greedily with each adapter or merged folder, and with its base."""
+    given, prompts = inputs.as_list(references), [prompt] if isinstance(prompt, str) else prompt
+    if not (given and prompts) or max_new_tokens < 1:
+        raise UsageError("Give at least one adapter, one prompt and one new token.")
+    with io_errors(), Workers() as workers, ExitStack() as cleanup:
+        opener = Opener(workers, cleanup, **model)
+        families: dict[str, list[Subject]] = {}
+        for subject in map(opener.open, dict.fromkeys(given)):
+            role = subject.ingredient.adapter.role if subject.ingredient else Role("CAUSAL_LM")
+            if not is_causal(subject.checkpoint.config, role):
+                raise InputError(f"{subject.label} is not a causal language model.")
+            assert subject.base is not None
+            families.setdefault(subject.base.key, [subject.base]).append(subject)
+        from adapterctl.training.generating import Request, generate
+
+        request = Request(prompts, chat, max_new_tokens)
+        written = generate(list(families.values()), request, device, trust_remote_code)
+    return Generation(
+        [
+            Answer(
+                text, w.subject.label, w.subject.base and w.subject.base.label, w.chat, w.texts[n]
+            )
+            for n, text in enumerate(prompts)
+            for w in written
+        ]
+    )

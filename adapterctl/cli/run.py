@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import click
+
+import adapterctl
+from adapterctl.cli import completion, options
+from adapterctl.cli.frame import table, verb
+
+
+def _render(result: adapterctl.Generation) -> Iterator[str]:
+    for prompt, answers in groupby(result.answers, lambda answer: answer.prompt):
+        yield prompt
+        yield from table(
+            [
+                ("" if number else answer.model, line)
+                for answer in answers
+                for number, line in enumerate(answer.text.strip().splitlines() or ["(nothing)"])
+            ]
+        )
+
+
+@click.command("run")
+@click.argument(
+    "references", nargs=-1, required=True, metavar="REF...", shell_complete=completion.adapters
+)
+@click.option("--prompt", required=True, multiple=True, metavar="TEXT", help="May be repeated.")
+@click.option(
+    "--chat/--no-chat",
+    default=None,
+    help="Use the chat template. Default: yes, unless `train` had plain prompts.",
+)
+@click.option("--max-new-tokens", type=int, default=64, metavar="N", help="Default: 64.")
+@options.device
+@options.scored_model
+@options.trust_remote_code
+@verb(_render)
+def command(**arguments: Any) -> adapterctl.Generation:
+    """Generate with adapters and their base, side by side.
+
+    A REF is an adapter, or a folder that merge wrote. Decoding is greedy.
+    """
+    return adapterctl.run(**arguments)

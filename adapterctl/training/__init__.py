@@ -1,0 +1,1 @@
+"""Size a run, train on one device, and try the result."""

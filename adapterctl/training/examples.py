@@ -1,0 +1,86 @@
+"""Read rows to train on: text, a prompt and its completion, or a conversation."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterctl.data.rows import Row, read_rows
+from adapterctl.documents import Json, digest_of
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    where: str
+    prompt: str = ""  # It is not scored.
+    completion: str = ""  # Or the whole of a text.
+    messages: tuple[Json, ...] = ()  # In place of those two. The assistant's are scored,
+    first_scored: int = 0  # from this one on.
+    tools: list[Json] | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        said = [message.get("content") or "" for message in self.messages]
+        return said or [self.prompt, self.completion]
+
+
+def read_examples(path: Path, chat: bool) -> list[Example]:
+    """``chat`` makes a prompt and its completion the two turns of a conversation."""
+    return [_example(row, chat) for row in read_rows(path)]
+
+
+def digest(examples: list[Example]) -> str:
+    """Of what they say, however the file was saved."""
+    said = ([e.prompt, e.completion, e.messages, e.first_scored, e.tools] for e in examples)
+    return digest_of([digest_of(json.dumps(each, sort_keys=True)) for each in said])
+
+
+def _example(row: Row, chat: bool) -> Example:
+    def has(name: str) -> bool:  # A table has an empty cell where a row lacks a field.
+        return row.has(name) and row.value(name) not in (None, "")
+
+    tools = _listed(row, "tools") if has("tools") else None
+    if has("messages"):
+        return _conversation(row, _messages(row, "messages"), 0, tools)
+    if has("completion") and has("prompt"):
+        if isinstance(row.value("prompt"), list):
+            asked = _messages(row, "prompt")
+            return _conversation(row, asked + _messages(row, "completion"), len(asked), tools)
+        prompt, completion = row.text("prompt"), row.text("completion")
+        if not chat:
+            return Example(row.where, prompt, completion)
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        return _conversation(row, turns, 1, tools)
+    if has("text") and not (has("prompt") or has("completion")) and row.text("text").strip():
+        return Example(row.where, completion=row.text("text"))
+    filled = ", ".join(repr(name) for name in row.fields if has(name)) or "nothing"
+    raise row.error("needs messages, or a prompt and a completion, or text", f"It has {filled}.")
+
+
+def _listed(row: Row, name: str) -> list[Json]:
+    value = row.value(name)
+    try:
+        value = json.loads(value) if isinstance(value, str) else value  # From a table's cell.
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
+        raise row.error(f"needs a JSON list of objects in {name!r}")
+    return value
+
+
+def _messages(row: Row, name: str) -> list[Json]:
+    messages = []
+    for fields in _listed(row, name):
+        turn = Row(fields, row.path, row.line)
+        calls_only = fields.get("tool_calls") and not fields.get("content")
+        content = "" if calls_only else turn.text("content")
+        # Exported tables give every message every field, and templates test for their presence.
+        rest = {k: v for k, v in fields.items() if v is not None and k.lower() != "content"}
+        messages.append(rest | {"role": turn.text("role").strip().lower(), "content": content})
+    return messages
+
+
+def _conversation(row: Row, messages: list[Json], first: int, tools: list[Json] | None) -> Example:
+    roles = [message["role"] for message in messages]
+    if roles[-1:] != ["assistant"] or roles[0] == "assistant" or first == len(roles):
+        raise row.error("needs messages that start with a prompt and end with the assistant's")
+    return Example(row.where, messages=tuple(messages), first_scored=first, tools=tools)

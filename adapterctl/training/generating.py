@@ -1,0 +1,97 @@
+"""Generate with bases and their adapters, side by side. Slow to import."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from adapterctl import nn
+from adapterctl.errors import InputError
+from adapterctl.evaluation.opening import reference_to
+from adapterctl.evaluation.subjects import Subject
+from adapterctl.runtime import mixing
+from adapterctl.runtime.hosting import Host
+from adapterctl.runtime.language import LanguageModel
+from adapterctl.runtime.loading import Reference, inference
+
+_ROWS_AT_A_TIME = 64
+
+Member = tuple[Subject, Reference]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: Sequence[str]
+    chat: bool | None  # None for the way that the adapters were trained.
+    most_new: int
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    subject: Subject
+    chat: bool
+    texts: list[str]  # For each prompt.
+
+
+def generate(
+    families: list[list[Subject]], request: Request, device: str, trust_remote_code: bool
+) -> list[Written]:
+    """Each family is a base, then what was made from it. The result is in that order too."""
+    host, found = Host(device), {}
+    checked = [[(s, reference_to(s, trust_remote_code)) for s in family] for family in families]
+    for base, *others in checked:
+        shared = [member for member in others if _can_share(member, base[0])]
+        alone = [[member] for member in others if not _can_share(member, base[0])]
+        # The base is asked in the adapters' way, unless they differ.
+        plain = all(_trained_on_plain_prompts(subject) for subject, _ in others)
+        for members in ([base, *shared], *alone):
+            with inference():
+                found |= {id(w.subject): w for w in _together(host, members, request, plain)}
+    return [found[id(subject)] for family in families for subject in family]
+
+
+def _can_share(member: Member, base: Subject) -> bool:
+    subject, reference = member
+    bindings = [attachment.binding for attachment in reference.attachments]
+    return subject.files == base.files and any(map(mixing.can_mix, bindings))
+
+
+def _trained_on_plain_prompts(subject: Subject) -> bool:
+    training = subject.ingredient and subject.ingredient.adapter.training
+    return bool(training and training.plain_prompts)
+
+
+def _together(
+    host: Host, members: list[Member], request: Request, plain: bool
+) -> Iterator[Written]:
+    """The first is loaded as a model, and the others are LoRA adapters that share its batches."""
+    (first, reference), *others = members
+    model = LanguageModel(first.label, *host.open(reference, first.files))
+    has_template = bool(model.tokenizer.chat_template)
+    if request.chat and not has_template:
+        raise InputError(f"{first.label} has no chat template.", hint="Drop --chat.")
+    chats = [
+        has_template and not (plain or _trained_on_plain_prompts(subject))
+        if request.chat is None
+        else request.chat
+        for subject, _ in members
+    ]
+    rows = [
+        model.prompt(
+            model.chat([{"role": "user", "content": text}]) if chat else text,
+            request.most_new,
+            f"Prompt {number}",
+        )
+        for chat in chats
+        for number, text in enumerate(request.prompts, 1)
+    ]
+    each, ids = len(request.prompts), [nn.NO_ADAPTER, *range(len(others))]
+    bindings = [found.attachments[0].binding for _, found in others]
+    with mixing.mixed(model.network.model, bindings) as select:
+        texts = model.generate(
+            rows,
+            (),
+            request.most_new,
+            _ROWS_AT_A_TIME,
+            lambda batch: select([ids[row // each] for row in batch]),
+        )
+    for n, (subject, _) in enumerate(members):
+        yield Written(subject, chats[n], texts[n * each : (n + 1) * each])

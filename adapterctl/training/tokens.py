@@ -1,0 +1,154 @@
+"""Turn examples into tokens, and mark the ones that the loss is on.
+
+A prompt is always encoded alone, as a server will encode it. Encoding it together with its answer
+could merge tokens across the join, and train on a prompt that the model never meets again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapterctl.errors import InputError, count
+from adapterctl.runtime.language import LanguageModel
+from adapterctl.training.examples import Example
+
+_PASSAGE_WINDOW = 2048
+_LISTED = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    tokens: NDArray[np.int32]
+    scored: NDArray[np.bool_]  # Whether the loss is on each of them. Never on the first.
+
+    @classmethod
+    def of(cls, context: list[int], answer: list[int]) -> "Sample":
+        tokens = np.array(context + answer, np.int32)
+        return cls(tokens, np.arange(len(tokens)) >= len(context))
+
+
+Encoded = list[Sample]
+"""A row. It is one sample, unless a chat template rewrites earlier turns as it goes on."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: LanguageModel
+    max_length: int | None
+
+    def encode(self, examples: list[Example], skip_long: bool) -> tuple[list[Encoded], list[str]]:
+        """The rows, and notes on those that are not simply one row each."""
+        limit = min(filter(None, (self.max_length, self.model.longest)), default=None)
+        rows: list[Encoded] = []
+        long, split = [], 0
+        for example in examples:
+            if not (example.prompt or example.messages):
+                window = (limit if self.max_length else min(limit or 1 << 31, _PASSAGE_WINDOW)) or 2
+                rows += (pieces := self._passage(example.completion, window))
+                split += len(pieces) > 1
+                continue
+            row = self._conversation(example) if example.messages else [self._pair(example)]
+            length = max(len(sample.tokens) for sample in row)
+            if limit and length > limit:
+                long.append(f"{example.where}, has {length:,} tokens.")
+            else:
+                rows.append(row)
+        if long and not (skip_long and rows):
+            raise InputError(
+                f"{count(len(long), 'row')} can't be taken whole: the limit is {limit:,} tokens.",
+                long[:_LISTED],
+                "Shorten them, or raise --max-length if you set it. --skip-long leaves them out.",
+            )
+        notes = [f"Split {count(split, 'long text')} into pieces, and kept all."] * bool(split)
+        if long:
+            notes.append(f"Left out {count(len(long), 'long row')}, first {long[0]}")
+        return rows, notes
+
+    def _passage(self, text: str, window: int) -> list[Encoded]:
+        start, tokens = self.model.prompt("", 0, ""), self._ended(self._plain(text), text)
+        tokens = tokens if tokens[:1] == start and tokens[1:] else start + tokens
+        step = max(window - 1, 1)  # Each piece begins with the last one's final token.
+        starts = range(0, len(tokens) - 1, step)
+        return [[Sample.of([tokens[at]], tokens[at + 1 : at + 1 + step])] for at in starts]
+
+    def _pair(self, example: Example) -> Sample:
+        context = self.model.encode(example.prompt) or self.model.prompt("", 0, "")
+        return Sample.of(context, self._answer(example.prompt, example.completion))
+
+    def _conversation(self, example: Example) -> Encoded:
+        samples: Encoded = []
+        for prompt, answer in self._turns(example):
+            sample = Sample.of(self._plain(prompt), self._answer(prompt, answer))
+            # Where the last turn is how this one starts, one pass serves for both.
+            shared = len(samples[-1].tokens) if samples else 0
+            if shared and np.array_equal(samples[-1].tokens, sample.tokens[:shared]):
+                sample.scored[:shared] = samples.pop().scored
+            samples.append(sample)
+        return samples
+
+    def _turns(self, example: Example) -> Iterator[tuple[str, str]]:
+        """For each answer, the text that a server would show the model, and what should follow."""
+        for at, message in enumerate(example.messages):
+            if message["role"] != "assistant" or at < example.first_scored:
+                continue
+            prompt, whole = self._render(example, at, True), self._render(example, at + 1, False)
+            start = len(commonprefix([prompt, whole]))  # noqa: RUF071 - These are not paths.
+            if start < len(prompt):  # The template opens a new turn otherwise than a past one.
+                content = message["content"].strip()
+                start = whole.rfind(content, start) if content else -1
+            if start < 0:
+                raise InputError(
+                    f"{example.where}: can't find the answer in what the chat template writes.",
+                    hint="Give it as a prompt and a completion, spelt out in the model's format.",
+                )
+            yield prompt, whole[start:]
+
+    def _render(self, example: Example, turns: int, to_answer: bool) -> str:
+        if not self.model.tokenizer.chat_template:
+            raise InputError(
+                f"{example.where}, is a conversation, and {self.model.label} has no chat template.",
+                hint="Use an instruction-tuned base, or give a prompt and a completion as text.",
+            )
+        try:
+            text = self.model.tokenizer.apply_chat_template(
+                list(example.messages[:turns]),
+                tools=example.tools,
+                tokenize=False,
+                add_generation_prompt=to_answer,
+            )
+        except Exception as error:  # Templates raise what they like.
+            raise InputError(f"{example.where}: the chat template refuses it: {error}") from error
+        return str(text)
+
+    def _answer(self, prompt: str, text: str) -> list[int]:
+        """Encoded after something, since many tokenizers put a space before a text's start."""
+        for anchor in (prompt, "\n", ""):
+            before, tokens = self._plain(anchor), self._plain(anchor + text)
+            if tokens[: len(before)] == before:
+                break
+        return self._ended(tokens[len(before) :], text)
+
+    def _ended(self, tokens: list[int], text: str) -> list[int]:
+        """With one end token, and nothing after it. Without it, the model learns never to stop."""
+        if text.rstrip().endswith(tuple(self._ends.values())):
+            last = max((at for at, token in enumerate(tokens) if token in self._ends), default=None)
+            if last is not None:
+                return tokens[: last + 1]
+        return [*tokens, next(iter(self._ends))]
+
+    @cached_property
+    def _ends(self) -> dict[int, str]:
+        """The tokens that stop generation and their spellings, with the tokenizer's own first."""
+        tokenizer, stops = self.model.tokenizer, self.model.network.model.generation_config
+        listed = np.ravel(stops.eos_token_id).tolist()
+        ids = [n for n in (tokenizer.eos_token_id, *listed) if n is not None]
+        if not ids:
+            raise InputError(f"{self.model.label} has no end token, so it can't learn to stop.")
+        return {n: tokenizer.decode(n) for n in ids}
+
+    def _plain(self, text: str) -> list[int]:
+        return list(self.model.tokenizer.encode(text, add_special_tokens=False))
