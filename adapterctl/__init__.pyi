@@ -1,3 +1,4 @@
+from . import nn as nn
 from .api.compare import Comparison as Comparison
 from .api.compare import compare_bases as compare_bases
 from .api.evaluate import Evaluation as Evaluation

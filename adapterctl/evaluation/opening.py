@@ -34,10 +34,7 @@ def _as_runnable(ingredient: Ingredient) -> Ingredient:
     """What stops a merge does not stop a run, and an idle adapter is the verdict's to refuse."""
     adapter = ingredient.adapter
     if adapter.method == "BOTTLENECK":
-        raise InputError(
-            f"{adapter.label} is a bottleneck adapter, which PEFT can't run.",
-            hint="Score it elsewhere, and use `adapterctl eval record`.",
-        )
+        return replace(ingredient, adapter=replace(adapter, obstacles=[]))  # `nn` runs it.
     own = adapter.method in methods.OWN and settings.changes_only_weights(adapter.config)
     obstacles = adapter.obstacles if own else peft_layers.unknown_fields(adapter.config)
     problems = [problem for problem in adapter.problems if problem != checks.IDLE]

@@ -43,7 +43,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"]
+    command: Literal["merge", "unmerge", "get", "train"]
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.

@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,20 +102,30 @@ class LanguageModel:
         if self.longest and length > self.longest:
             raise InputError(
                 f"{where} needs {length:,} tokens, and {self.label} takes {self.longest:,}.",
-                hint="Shorten it, or lower the task's shots or max_tokens.",
+                hint="Shorten it, or ask for fewer shots or new tokens.",
             )
 
     def generate(
-        self, prompts: Sequence[list[int]], until: Sequence[str], most_new: int
+        self,
+        prompts: Sequence[list[int]],
+        until: Sequence[str],
+        most_new: int,
+        at_a_time: int = _GENERATED_AT_A_TIME,
+        announce: Callable[[list[int]], None] | None = None,
     ) -> list[str]:
-        """The greedy continuations, each cut before the first of ``until``."""
+        """The greedy continuations, each cut before the first of ``until``.
+
+        ``announce`` is told which prompts each batch holds, before it runs.
+        """
         network = self.network
         texts: dict[int, str] = {}
         # Padding goes on the left here, which only a model that follows masks is blind to.
         pads = network.follows_masks and network.rescaled_beyond == float("inf")
         order = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
         for _, group in itertools.groupby(order, lambda n: pads or len(prompts[n])):
-            while batch := list(itertools.islice(group, _GENERATED_AT_A_TIME)):
+            while batch := list(itertools.islice(group, at_a_time)):
+                if announce:
+                    announce(batch)
                 found = self._continue([prompts[n] for n in batch], until, most_new)
                 texts.update(zip(batch, found, strict=True))
                 if self.progress:

@@ -23,14 +23,19 @@ class Scores:
         return float((self.general.exp() * (self.general - other.general)).sum(-1).mean())
 
 
+def general_text(tokenizer: Any, longest: int | None) -> torch.Tensor:
+    """Tokens that no adapter is about, (rows, length)."""
+    wanted = _GENERAL_ROWS * _GENERAL_LENGTH
+    text = " ".join(" ".join(topics.values()).split()[: 2 * wanted])  # Python's own manual.
+    tokens = torch.tensor(tokenizer(text)["input_ids"][:wanted])
+    if len(tokens) < wanted:
+        raise InputError("Neither the base nor the adapter has a tokenizer to read text with.")
+    return tokens.view(_GENERAL_ROWS, -1)[:, :longest]
+
+
 class Scorer:
     def __init__(self, tokenizer: Any, examples: Sequence[Example], longest: int | None) -> None:
-        wanted = _GENERAL_ROWS * _GENERAL_LENGTH
-        text = " ".join(" ".join(topics.values()).split()[: 2 * wanted])  # Python's own manual.
-        tokens = torch.tensor(tokenizer(text)["input_ids"][:wanted])
-        if len(tokens) < wanted:
-            raise InputError("Neither the base nor the adapter has a tokenizer to read text with.")
-        self._general = tokens.view(_GENERAL_ROWS, -1)[:, :longest]
+        self._general = general_text(tokenizer, longest)
         self._examples = [_tokenise(tokenizer, example) for example in examples]
         for number, (ids, _) in enumerate(self._examples, 1):
             if longest and len(ids) > longest:
