@@ -107,7 +107,7 @@ def train(
             )
             recorded = {k: v for k, v in (digests | asdict(session.settings)).items() if v}
             recorded["seed"] = asked.seed
-            plain = not any(example.messages for example in rows)
+            plain = any(row.prompt for row in rows) and not any(row.messages for row in rows)
             digest = _write(stage, subject, outcome, recorded, plain, workers)
         session.saved.discard()
     schedule = outcome.schedule

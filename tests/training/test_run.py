@@ -29,10 +29,11 @@ def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
 ):
     llama, gpt2 = talking("llama", tie_word_embeddings=False), talking("gpt2")
     virtual = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    bare = {"save": {"save_embedding_layers": False}}
     recipes = [
         (llama, {"r": 2}),
         (llama, {"use_dora": True}),
-        (llama, {"r": 8, "use_rslora": True, "target_modules": ["k_proj", "v_proj", "lm_head"]}),
+        (llama, {"r": 8, "use_rslora": True, "target_modules": ["k_proj", "lm_head"]} | bare),
         (llama, {"config": peft.PrefixTuningConfig(**virtual)}),
         (llama, {"config": peft.PromptTuningConfig(**virtual)}),
         (llama, {"rank_pattern": {"q_proj": 1}, "alpha_pattern": {"o_proj": 20}}),

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import ExitStack
 from pathlib import Path
 
 import peft
@@ -7,10 +8,17 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from torch.nn.functional import kl_div
 
 import adapterctl
+from adapterctl.api.subjects import Opener
 from adapterctl.cli.group import verbs
+from adapterctl.evaluation.opening import reference_to
 from adapterctl.evaluation.suites import load_suite
+from adapterctl.parallel import Workers
+from adapterctl.runtime.hosting import Host
+from adapterctl.runtime.loading import inference
+from adapterctl.runtime.scoring import Scorer
 from adapterctl.training import loop, resuming, session
 from tests.support.files import tensors_of
 from tests.support.language import phrase, plain_total, text_task, write_rows, write_suite
@@ -92,14 +100,6 @@ def test_each_method_learns_and_is_registered_gated_and_run(
 
 def hosted(reference):
     """The model that the gate and `run` use."""
-    from contextlib import ExitStack
-
-    from adapterctl.api.subjects import Opener
-    from adapterctl.evaluation.opening import reference_to
-    from adapterctl.parallel import Workers
-    from adapterctl.runtime.hosting import Host
-    from adapterctl.runtime.loading import inference
-
     with Workers() as workers, inference():
         subject = Opener(workers, ExitStack()).open(reference)
         return Host("cpu").open(reference_to(subject, False), subject.files)[0].runner
@@ -123,9 +123,10 @@ def test_accumulating_and_checkpointing_do_not_change_the_result(method, train):
     assert distance(flat(parts), flat(whole)) < 1e-4
 
 
-def test_packed_rows_train_as_they_do_in_peft(train, base, pairs):
+@pytest.mark.parametrize("kl_weight", [0, 2])
+def test_packed_rows_train_as_they_do_in_peft(kl_weight, train, base, pairs):
     start = train("start", steps=1, learning_rate=1e-30, batch_size=len(pairs))
-    result = train(steps=3, batch_size=len(pairs))
+    result = train(steps=3, batch_size=len(pairs), kl_weight=kl_weight)
     model = peft.PeftModel.from_pretrained(base.load(), start.output, is_trainable=True)
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimiser, encode = torch.optim.AdamW(parameters, weight_decay=0), base.tokenizer.encode
@@ -134,9 +135,13 @@ def test_packed_rows_train_as_they_do_in_peft(train, base, pairs):
     labels = ids.masked_fill(ids == 0, -100)
     for row, pair in zip(labels, pairs, strict=True):
         row[: len(encode(pair["prompt"]))] = -100
+    scored = labels[:, 1:] != -100
+    bare = base.load().requires_grad_(False)(ids).logits[:, :-1][scored].softmax(-1)
     for share in (1, 2 / 3, 1 / 3):
         optimiser.param_groups[0]["lr"] = 1e-2 * share
-        model(ids, labels=labels).loss.backward()
+        output = model(ids, labels=labels)
+        kl = kl_div(output.logits[:, :-1][scored].log_softmax(-1), bare, reduction="batchmean")
+        (output.loss + kl_weight * kl).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1)
         optimiser.step()
         optimiser.zero_grad()
@@ -197,19 +202,26 @@ def test_the_paged_optimisers_state_is_saved_and_restored(tmp_path):
     assert torch.equal(steps(first, 2), steps(second, 2))
 
 
-def test_replay_takes_its_share_and_both_controls_lessen_the_drift(train, tmp_path):
-    from pydoc_data.topics import topics
-
-    prose = " ".join(" ".join(topics.values()).split()[2000:2200])
-    replay = write_rows(tmp_path / "replay.jsonl", [{"text": prose}])
+def test_replay_takes_its_share_and_keeps_what_the_narrow_run_loses(train, base, tmp_path):
+    text = "One cat sat on a mat and then it ran to a tree. " * 3
+    replay = write_rows(tmp_path / "replay.jsonl", [{"text": text}])
     options = {"steps": None, "epochs": 3, "batch_size": 3}
-    narrow, held = train("narrow", **options), train("held", kl_weight=5, **options)
-    replayed = train("replayed", replay=replay, replay_ratio=0.25, **options)
-    assert (replayed.rows, replayed.replayed, replayed.steps) == (36, 12, 16)
-    assert "Split 1 long text" in replayed.notes[0]
-    assert held.kl < narrow.kl / 2
-    odds = [plain_total(hosted(r.output), [1], IDS[0].tolist()) for r in (narrow, replayed)]
-    assert odds[0] != odds[1]
+    narrow = train("narrow", **options)
+    cured = train("cured", replay=replay, replay_ratio=0.25, **options)
+    assert (cured.rows, cured.replayed, cured.steps) == (36, 12, 16)
+    assert "Split 1 long text" in cured.notes[0]
+    tokens = base.tokenizer.encode(text)[1:40]
+    models = (hosted(narrow.output), base.load(), hosted(cured.output))
+    worse, before, better = (plain_total(model, [1], tokens) for model in models)
+    assert worse < before < better
+
+
+def test_the_logged_kl_is_from_the_base_on_general_text(train, base):
+    result, scorer = train(), Scorer(base.tokenizer, [], 64)
+    attached = peft.PeftModel.from_pretrained(base.load(), result.output)
+    with torch.no_grad():
+        wanted = scorer.score(base.load()).divergence(scorer.score(attached))
+    assert result.kl == pytest.approx(wanted, rel=1e-3)
 
 
 def test_the_gates_items_are_never_replayed(train, tmp_path):
