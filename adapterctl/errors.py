@@ -71,6 +71,10 @@ def condense(problems: Sequence[str]) -> list[str]:
     ]
 
 
+def install_hint(extra: str) -> str:
+    return f'Run `pip install ".[{extra}]"` in a clone of adapterctl.'
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
