@@ -1,13 +1,13 @@
 """Take local paths and secrets out of what is about to leave this machine."""
 
 import json
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from adapterctl.documents import Json, render
+from adapterctl.hub.repositories import NAME
 
 LOCAL = "local"
 """Stands in for a model's path. Some loaders insist on a name there."""
@@ -17,18 +17,18 @@ _SECRET = re.compile(
     r"|\b(postgres(ql)?|sqlite)(\+\w+)?://[^\s\"'`)]+"
     r"|\b\w+://[^\s/:@\"']*:[^\s/@\"']+@[^\s\"'`)]+"  # Any address with a password.
 )
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PATH_KEY = re.compile(r"(^|_)(file|path|dir|folder)$")
+_REST = r"[^\s\"'`<>()\[\],|]*"
 _ABSOLUTE = re.compile(r"~?/[^/\s]+/|[A-Za-z]:[\\/]|\\\\\w")
+_ROOT = r"(?:~|/[\w.-]+)/|[A-Za-z]:\\(?=\w)"
 # TRL's cards link to the base by putting its path after the Hub's address.
 _PATH_IN_TEXT = re.compile(
-    r"(?:(?<![\w/.<:-])|(?<=\.co/)|(?<=adapter:)|(?<=file://))"
-    r"(?P<path>(?:~|\.\.?|/(?P<root>[\w.-]+))/[^\s\"'`<>()\[\],|]*|[A-Za-z]:\\[^\s\"'`<>()|]*)"
+    rf"(?<=[\"'`])(?:{_ROOT})[^\n\"'`]*(?=[\"'`])"  # In quotes, it may have spaces.
+    rf"|(?<=\w: )(?:{_ROOT})[^\n#]*[^\s#](?= +#|$)"  # So may a setting's value.
+    rf"|(?:(?<![\w/.<~*)}}-])|(?<=\.co/)|(?<=file://))(?:{_ROOT}){_REST}",
+    re.MULTILINE,
 )
-_USUAL_ROOTS = {
-    *("home", "Users", "root", "mnt", "tmp", "data", "workspace", "scratch", "content", "kaggle"),
-    *("opt", "var", "srv", "media", "Volumes", "fsx", "lustre", "gpfs", "nfs", "work", "models"),
-}
+_SAME_EVERYWHERE = re.compile(r"/(v\d+|api|docs|bin|dev|etc|lib|proc|usr|path/to)/|~/\.cache/")
 
 
 def without_paths(settings: Json) -> Json:
@@ -41,9 +41,9 @@ def _clean(found: Json) -> Json:
     for key, value in found.items():
         if not isinstance(value, str):
             continue
-        if key.endswith("name_or_path") and value and not _HUB_ID.fullmatch(value):
-            found[key] = LOCAL
-        elif _SECRET.fullmatch(value) or (_is_path(key, value) and "name_or_path" not in key):
+        if key.endswith("name_or_path") or key == "model_name":
+            found[key] = value if re.fullmatch(f"({NAME})?", value) else LOCAL
+        elif _SECRET.fullmatch(value) or _is_path(key, value):
             found[key] = None
     return found
 
@@ -78,14 +78,11 @@ def remaining(value: Any, field: str = "") -> list[str]:
 
 def prose(text: str, known: Iterable[str | None] = ()) -> str:
     """Text less its secrets, the ``known`` paths, and whatever else looks like a path here."""
-
-    def hide(found: re.Match[str]) -> str:
-        root = found["root"]
-        is_path = not root or root in _USUAL_ROOTS or os.path.isdir(f"/{root}")  # noqa: PTH112
-        # "./LICENSE" is a link within the repository.
-        return LOCAL if is_path and not found["path"].startswith("./") else found[0]
-
     text = _SECRET.sub("hidden", text)
-    for path in sorted({*filter(None, known), str(Path.home())} - {"/"}, key=len, reverse=True):
-        text = re.sub(rf"(?<![\w.]){re.escape(path)}(?!\w)[^\s\"'`<>()\[\],|]*", LOCAL, text)
-    return _PATH_IN_TEXT.sub(hide, text)
+    found = {path for path in _PATH_IN_TEXT.findall(text) if not _SAME_EVERYWHERE.match(path)}
+    paths = {*found, *filter(None, known), str(Path.home())} - {"/"}
+    # Axolotl names a model after its output folder, less the first slash.
+    paths |= {path[1:] for path in paths if path.startswith("/") and path.count("/") > 1}
+    listed = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    start = r"(?:(?<![\w./])|(?<=\.co/)(?=[/.~])|(?<=file://))"
+    return re.sub(rf"{start}(?:{listed})(?!\w){_REST}", LOCAL, text) if paths else text

@@ -11,7 +11,12 @@ from adapterctl import privacy
     ("text", "wanted"),
     [
         ("output_dir: /home/a/out", "output_dir: local"),
-        (r"In C:\Users\a\run or ~/run or ../run.", "In local or local or local"),
+        (r"In C:\Users\a\run or ~/run, not ../run.", "In local or local, not ../run."),
+        ("data:/cluster/alice/rows.jsonl file:///pool/a", "data:local file://local"),
+        ('from "/home/a/My Runs/x" on', 'from "local" on'),
+        ("path: /home/a/My Runs/x # ours", "path: local # ours"),
+        ("# pool/alice/out\noutput_dir: /pool/alice/out", "# local\noutput_dir: local"),
+        ("Run /usr/bin/env on /path/to/x, kept in ~/.cache/hf. Q:\\\\", None),
         ("- base_model:adapter:/mnt/models/x", "- base_model:adapter:local"),
         ("[x](https://huggingface.co//content/drive/x)", "[x](https://huggingface.co/local)"),
         ("Tuned from ./bases/x on it", "Tuned from local on it"),

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from adapterctl import hub
 from adapterctl.adapters import folders
@@ -11,7 +10,7 @@ from adapterctl.api import drafts, pinning, sources, stored
 from adapterctl.api.drafts import Checked, Claims
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.files import stays_inside
-from adapterctl.errors import UsageError, some
+from adapterctl.errors import InputError, UsageError, some
 from adapterctl.parallel import Workers
 from adapterctl.registry import bases, listing, results, versions
 from adapterctl.registry.bases import Pin
@@ -65,9 +64,13 @@ def pull(repository: hub.Repository, subfolder: str, request: Request, workers: 
     folder = folders.download(commit, subfolder)
     origin = "/".join(filter(None, [f"{hub.SCHEME}{commit}", subfolder]))
     checked = drafts.check(origin, folders.locate(folder), workers)
-    manifest = manifests.read(folder)
+    try:
+        manifest, remarks = manifests.read(folder), []
+    except InputError:
+        manifest, remarks = None, ["Its manifest can't be read by this release, and was ignored."]
     if manifest is None:
-        source = _Source(checked, results=cards.results_in(folder / folders.CARD))
+        card = cards.parse(cards.text_of(folder / folders.CARD))
+        source = _Source(checked, results=cards.results_in(card), remarks=remarks)
     elif manifest.digest == checked.adapter.digest:
         source = _Source(checked, manifest.pin(), manifest.parents, manifest.results)
     else:
@@ -82,31 +85,29 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
     parents = [_parent(location, workers) for location in request.parents]
     draft = drafts.draft(checked.adapter, request.claims, source.base, stored.find_pin, workers)
     draft = replace(draft, parents=parents or source.parents, origin=source.origin)
-    _fingerprint_twins(database, request.name, draft, workers)
+    draft = _compare_with_twins(database, request.name, draft, workers)
     files = store.put(checked.found.files, workers)
     with database.writing() as session:
         row = versions.twin(session, request.name, draft)
         is_new = row is None
         if row is None:
-            store.confirm(files, checked.found.files)
+            store.confirm(session, files, checked.found.files)
             checked.require_unchanged()
             row = versions.insert(session, request.name, draft, files)
-        elif row.base_key == draft.pin.key or (
-            row.base.hashes and row.base.hashes == draft.pin.hashes
-        ):
-            bases.save(session, replace(draft.pin, key=row.base_key))
         else:
             bases.save(session, draft.pin)  # Another place where its base can be found.
         versions.annotate(session, row, request.tags, request.note)
         for result in source.results:
             results.put_imported(session, row, result)
-        details = listing.details(session, row)
+        details, training = listing.details(session, row), row.training
     remarks = [*source.remarks, *checked.adapter.repairs]
     if differing := [file.name for file in files if file not in details.files]:
         remarks.append(f"It keeps the files that it was added with, not this {some(differing)}.")
     if parents and parents != details.parents:
         remarks.append("It keeps the parents that it was added with.")
-    if details.trained_on is None:
+    if draft.training and draft.training != training:
+        remarks.append("It keeps what was on record of how training loaded the base.")
+    elif details.trained_on is None:
         remarks.append("Nothing says how training loaded the base. For QLoRA, pass --trained-on.")
     return Added(**vars(details), is_new=is_new, remarks=remarks)
 
@@ -119,15 +120,13 @@ def _parent(location: Location, workers: Workers) -> Parent:
     return Parent(sources.read(location, workers).digest)
 
 
-def _fingerprint_twins(database: Database, name: str, draft: Draft, workers: Workers) -> None:
-    """A folder may be a copy of the Hub base that this adapter was added on before."""
-    base = draft.pin.base
-    if not (base.path and base.fingerprint):
-        return
+def _compare_with_twins(database: Database, name: str, draft: Draft, workers: Workers) -> Draft:
+    """This adapter may be there already, on a Hub base of which the other's folder is a copy."""
     with database.reading() as session:
-        rows = versions.with_digest(session, draft.digest, name)
-        pins = [bases.pin_of(row.base) for row in rows if row.base.fingerprint is None]
+        pins = [bases.pin_of(row.base) for row in versions.with_digest(session, draft.digest, name)]
     for pin in pins:
-        if not pinning.unconfirmed(pin, Path(base.path), workers):
+        if (measured := pinning.from_folder(pin, draft.pin, workers)) != pin:
             with database.writing() as session:
-                bases.save(session, pin.measured(base.fingerprint, draft.pin.tensors))
+                bases.save(session, measured)
+        draft = replace(draft, pin=pinning.from_folder(draft.pin, pin, workers))
+    return draft

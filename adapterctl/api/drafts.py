@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from adapterctl import hub
 from adapterctl.adapters import folders, provenance, summary
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import bind
@@ -61,16 +62,8 @@ def draft(
         pin, checkpoint = _pin(adapter, claims.base, known, workers)
     if not claims.allow_base_mismatch:
         _require_fit(adapter, checkpoint)
-        if (
-            recorded
-            and recorded.base.fingerprint
-            and pin.base.fingerprint
-            and not recorded.is_same_as(pin)
-        ):
-            raise RefusedError(
-                f"{adapter.label} was trained on {recorded.base}, and {claims.base} differs.",
-                hint="To record this base all the same, pass --allow-base-mismatch.",
-            )
+        if recorded and recorded is not pin:
+            pin = _in_place_of(pinning.from_folder(recorded, pin, workers), pin, adapter.label)
     training, outline = _training(adapter, claims, pin, checkpoint), summary.outline(adapter)
     return Draft(
         digest=adapter.digest,
@@ -85,12 +78,37 @@ def draft(
     )
 
 
+def _in_place_of(recorded: Pin, given: Pin, label: str) -> Pin:
+    if recorded.base.fingerprint and not given.base.fingerprint:
+        # Its weights are not here yet. At their first use, they must be the recorded ones.
+        base = replace(given.base, fingerprint=recorded.base.fingerprint)
+        given = Pin.of_content(base, given.config, given.hashes, recorded.tensors)
+    if not recorded.is_same_as(given):
+        raise RefusedError(
+            f"{label} was trained on {recorded.base}, and {given.base} differs.",
+            [f"Its {conflict}." for conflict in recorded.conflicts(given.config)],
+            "To record this base all the same, pass --allow-base-mismatch.",
+        )
+    return given
+
+
+def _recorded_base(adapter: Adapter) -> str | None:
+    name = adapter.base
+    if name and not Path(name).exists() and (origin := hub.snapshot_of(Path(name))):
+        return f"{hub.SCHEME}{origin}"  # It lay in the Hub's cache on the trainer's machine.
+    if name and adapter.label.startswith(hub.SCHEME):  # A stranger does not choose a folder here.
+        return hub.SCHEME + name if hub.parse(name) else None
+    return name
+
+
 def _pin(
     adapter: Adapter, given: Location | None, known: pinning.Known, workers: Workers
 ) -> tuple[Pin, Checkpoint | None]:
-    location = given or adapter.base
+    location = given or _recorded_base(adapter)
     if not location:
-        raise InputError(f"{adapter.label} records no base.", hint="Give one with --base.")
+        raise InputError(
+            f"{adapter.label} records no base that can be found.", hint="Give one with --base."
+        )
     try:
         return pinning.pin_base(location, known, workers)
     except InputError as error:

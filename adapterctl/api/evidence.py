@@ -2,6 +2,8 @@
 
 from dataclasses import asdict
 
+from sqlalchemy.orm import Session
+
 from adapterctl.adapters.provenance import Training
 from adapterctl.documents import digest_of
 from adapterctl.evaluation.scores import Scores
@@ -27,22 +29,23 @@ class Evidence:
         result = Result(task, scores.metrics, len(scores.items) or None, scores.origin)
         key, stored = digest_of([subject.key, key]), scores.to_bytes()
         with self._database.writing() as session:
-            results.put(session, key, _about(subject), result, stored)
+            results.put(session, key, _about(session, subject), result, stored)
 
     def record(self, subject: Subject, verdict: Verdict) -> None:
         found = (verdict.suite, verdict.suite_digest, verdict.verdict, asdict(verdict))
         with self._database.writing() as session:
-            # A verdict is filed under the base's weights. Reached with some other config for them,
-            # it would stand as evidence about a version that was never run.
-            rows = versions.with_digest(session, subject.digest)
-            pins = [bases.pin_of(r.base) for r in rows if r.base.fingerprint == subject.fingerprint]
-            if not pins or not all(pin.conflicts(subject.checkpoint.config) for pin in pins):
-                verdicts.record(session, _about(subject), *found)
+            verdicts.record(session, _about(session, subject), *found)
 
 
-def _about(subject: Subject) -> results.Subject:
+def _about(session: Session, subject: Subject) -> results.Subject:
     """A merged folder has other bytes than its adapter, so its scores are not the adapter's."""
     quantisation = results.quantisation_of(Training(subject.trained_on, "").as_json())
+    config = subject.checkpoint.config
+    behaviour = bases.behaviour_of(config)
     if subject.base is None:
-        return results.Subject(None, subject.fingerprint, quantisation)
-    return results.Subject(subject.digest, subject.base.fingerprint, quantisation)
+        return results.Subject(None, subject.fingerprint, behaviour, quantisation)
+    # A copy of a version's base that was saved again spells out more of the same settings.
+    for row in versions.with_digest(session, subject.digest):
+        if row.label == subject.label and not bases.pin_of(row.base).conflicts(config):
+            behaviour = row.base.behaviour
+    return results.Subject(subject.digest, subject.base.fingerprint, behaviour, quantisation)

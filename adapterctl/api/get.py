@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapterctl.adapters import folders, provenance
+from adapterctl.adapters.base_names import with_base
 from adapterctl.api import stored
 from adapterctl.checkpoints.fingerprints import fingerprint
 from adapterctl.documents import read_object, render
@@ -27,9 +28,8 @@ def get(reference: Reference, output: Path, force: bool, workers: Workers) -> Co
     draft, paths, base = version.draft, version.found.files, version.draft.pin.base
     files: dict[str, Content] = dict(paths)
     config = read_object(paths[folders.CONFIG])
-    places = [place for place in (base.repository, base.path) if place]
-    if "peft_type" in config and places and config.get("base_model_name_or_path") not in places:
-        files[folders.CONFIG] = render(config | stored.base_fields(base))  # It came with --base.
+    if base.name and (pinned := with_base(config, base.name, base.revision)) != config:
+        files[folders.CONFIG] = render(pinned)
     if draft.training:  # PEFT's config has no place for it.
         files[provenance.OWN_FILE] = render({"digest": draft.digest} | draft.training)
     needed = sum(path.stat().st_size for path in paths.values())

@@ -88,12 +88,8 @@ def _fingerprinted(pin: Pin, given: Checkpoint, workers: Workers) -> Pin:
     """A Hub base gets its fingerprint from the first copy that has the pinned hashes."""
     if pin.base.fingerprint:
         return pin
-    if given.shards.keys() == pin.hashes.keys() and not pinning.unconfirmed(
-        pin, given.folder, workers
-    ):
-        pin = pinning.with_fingerprint(replace(pin, hashes={}), given, workers)
-    else:
-        pin = pinning.with_fingerprint(pin, _open(pin.base), workers)
+    found = pinning.confirmed(pin, given, workers)
+    pin = found or pinning.with_fingerprint(pin, _open(pin.base), workers)
     with suppress(InputError), Database().writing() as session:  # A reader can go on without.
         bases.save(session, pin)
     return pin

@@ -27,24 +27,33 @@ def measure(checkpoint: Checkpoint, workers: Workers) -> tuple[str, dict[str, st
     return fingerprints.fingerprint(tensors, digests), each
 
 
-def unconfirmed(pin: Pin, folder: Path, workers: Workers) -> list[str]:
-    """The pinned files that ``folder`` does not have, byte for byte."""
-    names = list(pin.hashes)
-    found = workers.map(lambda name: hub.has_hash(folder / name, pin.hashes[name]), names)
-    return [name for name, same in zip(names, found, strict=True) if not same]
+def confirmed(pin: Pin, copy: Checkpoint, workers: Workers) -> Pin | None:
+    """``pin`` with its fingerprint, if the weights of ``copy`` are the very files that it pins."""
+    if copy.shards.keys() != pin.hashes.keys() or not all(
+        workers.map(lambda name: hub.has_hash(copy.folder / name, pin.hashes[name]), pin.hashes)
+    ):
+        return None
+    measured = pin.measured(*measure(copy, workers))
+    copy.check_unchanged()
+    return measured
 
 
 def with_fingerprint(pin: Pin, download: Checkpoint, workers: Workers) -> Pin:
-    """Fill in a Hub base's fingerprint from its download, if that is what was pinned."""
-    if wrong := unconfirmed(pin, download.folder, workers):
-        raise RefusedError(
-            f"The download of {pin.base} does not have the Hub's hashes: {some(wrong)}.",
-            hint=f"Run `hf download {pin.base.repository} --force-download "
-            f"--revision {pin.base.revision}`.",
-        )
-    measured = pin.measured(*measure(download, workers))
-    download.check_unchanged()
-    return measured
+    if found := confirmed(pin, download, workers):
+        return found
+    raise RefusedError(
+        f"The download of {pin.base} does not have the Hub's hashes: {some(pin.hashes)}.",
+        hint=f"Run `hf download {pin.base.repository} --force-download "
+        f"--revision {pin.base.revision}`.",
+    )
+
+
+def from_folder(pin: Pin, other: Pin, workers: Workers) -> Pin:
+    """Fill in a Hub base's fingerprint from the folder of ``other``, if that is a copy of it."""
+    if pin.base.fingerprint is None and other.base.path:
+        with suppress(InputError):
+            return confirmed(pin, open_checkpoint(Path(other.base.path)), workers) or pin
+    return pin
 
 
 def pin_base(location: Location, known: Known, workers: Workers) -> tuple[Pin, Checkpoint | None]:

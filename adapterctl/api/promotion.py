@@ -37,6 +37,18 @@ def promote(database: Database, reference: Reference, alias: str, override: str 
         )
 
 
+def unalias(database: Database, name: str, alias: str, override: str | None) -> Move:
+    with database.writing() as session:
+        if override is not None:
+            return aliases.remove(session, name, alias, override=override)
+        if aliases.holder(session, name, alias) and protections.find(session, name, alias):
+            raise RefusedError(
+                f"{name}@{alias} is protected, and dropping it leaves nothing to roll back to.",
+                hint="To go ahead regardless, pass --override REASON.",
+            )
+        return aliases.remove(session, name, alias)
+
+
 def gate_if_needed(database: Database, reference: Reference, alias: str) -> Reference:
     """Returns the version by number, so that one added during the gate can't take its place."""
     with database.reading() as session:

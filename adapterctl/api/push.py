@@ -1,27 +1,34 @@
 """The ``push`` verb."""
 
 import os
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from adapterctl import hub
+from adapterctl import hub, privacy
 from adapterctl.adapters import folders, summary
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.provenance import OWN_FILE, Training
 from adapterctl.api import drafts, sources, stored
 from adapterctl.checkpoints.checkpoint import Location
+from adapterctl.checkpoints.files import CONFIG
 from adapterctl.documents import read_object
-from adapterctl.errors import RefusedError, UsageError
+from adapterctl.errors import InputError, RefusedError, UsageError, some
 from adapterctl.hub import uploads
 from adapterctl.outputs.receipts import RECEIPT, Receipt, read_receipt
 from adapterctl.parallel import Workers
 from adapterctl.registry import addresses, listing, references, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
+from adapterctl.registry.results import quantisation_of
 from adapterctl.registry.values import Result
 from adapterctl.registry.versions import Draft
-from adapterctl.sharing import cards, manifests, parcels
+from adapterctl.sharing import cards, manifests, outputs, parcels
+
+_TAG = re.compile(r"\w([.-]?\w)*")
+# All that still holds of a base's card once an adapter is merged in.
+_INHERITED = {"license", "license_name", "license_link", "language", "pipeline_tag"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +52,8 @@ class _Shipment:
     card: cards.Card
     facts: cards.Facts
     versions: list[Reference] = field(default_factory=list)  # Those that it goes on record for.
+    draft: Draft | None = None  # An adapter's.
+    withheld: list[str] = field(default_factory=list)
 
 
 def push(
@@ -59,22 +68,25 @@ def push(
     repository = hub.parse(destination)
     if repository is None:
         raise UsageError(f"{destination!r} is not of the form ORG/REPO or ORG/REPO@BRANCH.")
+    if tag is not None and not _TAG.fullmatch(tag):
+        raise UsageError(f"{tag!r} can't be a tag.", hint="Write it like v3 or release-1.2.")
     shipment = _prepare(source, claims, with_undo, workers)
     tag = tag or shipment.tag
     head = uploads.open_for_writing(repository, public)
     name = head.repository.name
     stale = parcels.stale(shipment.files, list(head.hashes), name)
     is_tagged = tag in uploads.tags(head.repository)
-    if is_tagged and _digest_at(hub.Repository(name, tag)) != shipment.digest:
+    if is_tagged and not _holds(hub.look_up(hub.Repository(name, tag)), shipment):
         raise RefusedError(
             f"{name} has a tag {tag} for something else, and a tag is never moved.",
             hint="Choose another with --tag.",
         )
-    theirs = cards.read(hub.fetch(head, folders.CARD) if folders.CARD in head.hashes else None)
-    card = cards.Card(
-        shipment.card.metadata | theirs.metadata,
-        theirs.prose if theirs.prose.strip() else shipment.card.prose,
+    theirs = cards.parse(
+        cards.text_of(hub.fetch(head, folders.CARD) if folders.CARD in head.hashes else None)
     )
+    if head.hashes.keys() & {folders.CONFIG, CONFIG} and not _holds(head, shipment):
+        theirs = theirs.without([cards.RESULTS])  # They are of the weights that this replaces.
+    card = theirs.over(shipment.card)
     files = shipment.files | {folders.CARD: cards.write(card, name, shipment.facts)}
     with tempfile.TemporaryDirectory(prefix="adapterctl-") as scratch:
         paths = _on_disk(files, Path(scratch))
@@ -99,7 +111,7 @@ def _prepare(
     if with_undo and not is_output:
         raise UsageError("--with-undo goes with a merged folder.")
     if claims != drafts.Claims() and (reference or is_output):
-        raise UsageError("--base and --trained-on go with an adapter's folder.")
+        raise UsageError("The options about the base go with an adapter's folder.")
     if receipt and is_output:
         return _of_output(folder, receipt, with_undo, workers)
     if reference is None:
@@ -138,20 +150,22 @@ def _of_adapter(
     library = "adapter-transformers" if adapter.method == "BOTTLENECK" else "peft"
     named = read_object(found.files[folders.CONFIG]).get("base_model_name_or_path")
     private = [base.path, named if named and hub.parse(named) is None else None]
+    card = cards.parse(privacy.prose(cards.text_of(found.files.get(folders.CARD)), private))
     return _Shipment(
         label=adapter.version or f"adapter {draft.digest[:12]}",
         digest=draft.digest,
         tag=f"v{version.number}" if version else draft.digest[:12],
         files=files,
-        card=cards.read(found.files.get(folders.CARD), private),
+        card=card.without(["base_model", *([cards.RESULTS] if draft.origin else [])]),
         facts=cards.Facts(library, base.repository, "adapter", rows, results),
         versions=[version] if version else [],
+        draft=draft,
     )
 
 
 def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers) -> _Shipment:
     held = [*receipt.inherited, *receipt.adapters]
-    base, card = receipt.base, cards.read(folder / folders.CARD, [])
+    base, card = receipt.base, cards.parse(privacy.prose(cards.text_of(folder / folders.CARD)))
     rows = {
         "Adapters": ", ".join(adapter.version or adapter.digest for adapter in held),
         "Quantisation": receipt.quantized,
@@ -159,8 +173,6 @@ def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers
         "Base": base.repository and f"{base.repository}@{base.revision}",
         "Base fingerprint": base.fingerprint,
     }
-    # The folder's card is the base's own, so the results in it are not this model's.
-    card.metadata.pop("model-index", None)
     named = {references.match(adapter.version or "") for adapter in receipt.adapters}
     digests = [
         adapter.digest for adapter in receipt.adapters if addresses.in_use() and adapter.version
@@ -169,19 +181,34 @@ def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers
         label=f"model {receipt.fingerprint[:12]}",
         digest=receipt.fingerprint,
         tag=receipt.fingerprint[:12],
-        files=parcels.of_output(folder, receipt, with_undo, workers),
-        card=card,
+        files=outputs.parcel(folder, receipt, with_undo, workers),
+        card=cards.Card(card.without(card.entries.keys() - _INHERITED).entries),
         facts=cards.Facts("transformers", base.repository, "finetune", rows),
         versions=[found for d in digests for found in stored.with_digest(d) if found in named],
+        withheld=outputs.withheld(folder, receipt),
     )
 
 
-def _digest_at(repository: hub.Repository) -> object:
-    tree = hub.look_up(repository)
-    for name, key in ((OWN_FILE, "digest"), (RECEIPT, "fingerprint")):
-        if name in tree.hashes:
-            return read_object(hub.fetch(tree, name)).get(key)
-    return None
+def _holds(tree: hub.Tree, shipment: _Shipment) -> bool:
+    """Whether a commit has these weights, for this base as it was quantised."""
+    draft, name = shipment.draft, OWN_FILE if shipment.draft else RECEIPT
+    if name not in tree.hashes:
+        return False
+    path = hub.fetch(tree, name)
+    try:
+        if draft is None:
+            return read_object(path).get("fingerprint") == shipment.digest
+        manifest = manifests.read(path.parent)
+        training = Training.from_json(read_object(path), name)
+    except InputError:
+        return False
+    return (
+        manifest is not None
+        and manifest.digest == draft.digest
+        and manifest.pin().is_same_as(draft.pin)
+        and quantisation_of(training.as_json() if training else {})
+        == quantisation_of(draft.training)
+    )
 
 
 def _on_disk(files: parcels.Files, scratch: Path) -> dict[str, Path]:
@@ -199,5 +226,6 @@ def _notes(shipment: _Shipment, head: hub.Tree, public: bool, tag_is_behind: boo
         "The repository was private already, and stays so.": public and head.is_private,
         "The tag stays on the earlier commit of the same weights.": tag_is_behind,
         "Its base is a folder, so the card gives only the fingerprint.": not shipment.facts.base,
+        f"Kept here, as no loader needs them: {some(shipment.withheld, 20)}.": shipment.withheld,
     }
     return [note for note, applies in notes.items() if applies]

@@ -126,12 +126,15 @@ class Registry:
         with_undo: bool = False,
         base: Location | None = None,
         trained_on: Kind | Literal["none"] | None = None,
+        block_size: int | None = None,
+        double_quant: bool | None = None,
+        allow_base_mismatch: bool = False,
     ) -> Pushed:
         """Publish a version, an adapter's folder or a merged folder to the Hub, in one commit."""
         from adapterctl.api import drafts, push
 
         with self._working() as workers:
-            claims = drafts.Claims(base, trained_on)
+            claims = drafts.Claims(base, trained_on, block_size, double_quant, allow_base_mismatch)
             return push.push(source, repository, claims, tag, public, with_undo, workers)
 
     def get(self, reference: str, output: Location, *, force: bool = False) -> Copy:
@@ -207,10 +210,8 @@ class Registry:
         """Point an alias at a version. A protected alias needs a pass, or an ``override``."""
         found = references.parse(reference)
         references.check_alias(alias)
-        if override is not None and (
-            run_gate or not references.check_text(override, "The reason").strip()
-        ):
-            raise UsageError("--override needs a reason, and does not go with --run-gate.")
+        if _reason(override) and run_gate:
+            raise UsageError("--override does not go with --run-gate.")
         if run_gate:
             with self._current():
                 found = promotion.gate_if_needed(self._database, found, alias)
@@ -236,10 +237,9 @@ class Registry:
         with self._database.writing() as session:
             return aliases.roll_back(session, *_alias_in(reference))
 
-    def unalias(self, reference: str) -> Move:
-        """Drop ``NAME@ALIAS``. Its versions stay."""
-        with self._database.writing() as session:
-            return aliases.remove(session, *_alias_in(reference))
+    def unalias(self, reference: str, *, override: str | None = None) -> Move:
+        """Drop ``NAME@ALIAS``. Its versions stay. A protected alias needs an ``override``."""
+        return promotion.unalias(self._database, *_alias_in(reference), _reason(override))
 
     def rm(self, reference: str) -> Removed:
         """Remove ``NAME:NUMBER``. Its number is not used again, and its files go at the next gc."""
@@ -291,6 +291,12 @@ def _checked(tags: Mapping[str, str] | None, note: str | None) -> tuple[dict[str
         for key, value in (tags or {}).items()
     }
     return found, note and references.check_text(note, "The note")
+
+
+def _reason(override: str | None) -> str | None:
+    if override is not None and not references.check_text(override, "The reason").strip():
+        raise UsageError("--override needs a reason.")
+    return override
 
 
 def _alias_in(reference: str) -> tuple[str, str]:

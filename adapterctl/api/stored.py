@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.base_names import with_base
 from adapterctl.adapters.folders import Found
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.reading import read_files
@@ -15,7 +16,6 @@ from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
 from adapterctl.registry.stores import Store
-from adapterctl.registry.values import Base
 from adapterctl.registry.versions import Draft
 
 
@@ -46,14 +46,9 @@ def as_adapter(version: Stored, workers: Workers, ignored: Collection[str] = ())
         adapter,
         version=label,
         digest=draft.digest,
-        config=adapter.config | base_fields(draft.pin.base),
+        config=with_base(adapter.config, draft.pin.base.name, draft.pin.base.revision),
         training=Training.from_json(draft.training, "the registry"),
     )
-
-
-def base_fields(base: Base) -> Json:
-    """How PEFT's config names a base."""
-    return {"base_model_name_or_path": base.repository or base.path, "revision": base.revision}
 
 
 def has_name(name: str) -> bool:

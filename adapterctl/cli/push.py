@@ -33,6 +33,9 @@ def _render(result: adapterctl.Pushed) -> Iterator[str]:
 @click.option("--with-undo", is_flag=True, help="Send a merged folder's adapter and undo data too.")
 @options.base
 @options.trained_on
+@options.block_size
+@options.double_quant
+@options.allow_base_mismatch
 @verb(_render)
 def command(**arguments: Any) -> adapterctl.Pushed:
     """Publish an adapter or a merged folder to the Hub, in one commit."""

@@ -9,7 +9,8 @@ from adapterctl.cli.frame import verb
 
 @click.command("unalias")
 @options.alias_reference
+@click.option("--override", metavar="REASON", help="Drop a protected alias. The reason is logged.")
 @verb(versions.moved)
-def command(reference: str) -> adapterctl.Move:
+def command(reference: str, override: str | None) -> adapterctl.Move:
     """Drop an alias. Its versions stay."""
-    return adapterctl.Registry().unalias(reference)
+    return adapterctl.Registry().unalias(reference, override=override)

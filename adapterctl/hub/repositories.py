@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SCHEME = "hf://"
+NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 
-_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?")
+_REPOSITORY = re.compile(rf"(?P<name>{NAME})(@(?P<revision>[\w./-]+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 

@@ -15,8 +15,10 @@ def open_for_writing(repository: Repository, public: bool) -> Tree:
     """The repository's head. It is created if need be, and its visibility is never changed."""
     if not (get_token() or constants.HF_HUB_OFFLINE):
         raise InputError("Pushing needs a token, and there is none.", hint=f"First {LOG_IN}.")
-    with explained(repository):
-        name = HfApi().create_repo(repository.name, private=not public, exist_ok=True).repo_id
+    name = repository.name
+    if repository.revision in (None, constants.DEFAULT_REVISION):  # A new one has no other branch.
+        with explained(repository):
+            name = HfApi().create_repo(name, private=not public, exist_ok=True).repo_id
     head = look_up(Repository(name, repository.revision))
     if not (head.is_private or public):
         raise RefusedError(

@@ -4,12 +4,18 @@ import os
 from contextvars import ContextVar
 from pathlib import Path
 
+from adapterctl.errors import UsageError
+
 chosen: ContextVar[str | None] = ContextVar("database", default=None)
 """The address of the `Registry` whose ``with`` block is running."""
 
 
 def _shared() -> str | None:
-    return chosen.get() or os.environ.get("ADAPTERCTL_DB")
+    given = os.environ.get("ADAPTERCTL_DB")
+    if given and "://" not in given and not (given.startswith("~") or Path(given).is_absolute()):
+        # It would mean another registry in each folder. It is not repeated, as it may be a secret.
+        raise UsageError("ADAPTERCTL_DB must be a URL, or the absolute path of an SQLite file.")
+    return chosen.get() or given
 
 
 def _own_file() -> Path:

@@ -40,11 +40,11 @@ def roll_back(session: Session, name: str, alias: str) -> Move:
     return Move(name, alias, row.number, before.number)
 
 
-def remove(session: Session, name: str, alias: str) -> Move:
+def remove(session: Session, name: str, alias: str, **evidence: object) -> Move:
     before = versions.resolve(session, Reference(name, alias=alias))
     for table in (AliasRow, EarlierHolderRow):
         session.execute(delete(table).filter_by(name=name, alias=alias))
-    history.record(session, before, "unalias", alias=alias)
+    history.record(session, before, "unalias", alias=alias, **evidence)
     return Move(name, alias, None, before.number)
 
 

@@ -56,6 +56,10 @@ class Pin:
         ]
 
 
+def behaviour_of(config: Json) -> str:
+    return digest_of(sorted(found for found in dict(_behaviour(config)).items() if found[1]))[:16]
+
+
 def _behaviour(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """transformers 4 and 5 keep RoPE's settings in different places, so they are brought out."""
     rope = config.get("rope_parameters") or config.get("rope_scaling")
@@ -87,7 +91,7 @@ def save(session: Session, pin: Pin) -> BaseRow:
     if row is None:
         row = BaseRow(key=pin.key, config=pin.config, hashes=pin.hashes)
         row.repository, row.revision = pin.base.repository, pin.base.revision
-        row.path = pin.base.path
+        row.path, row.behaviour = pin.base.path, behaviour_of(pin.config)
         session.add(row)
     if row.fingerprint is None:
         row.fingerprint, row.tensors = pin.base.fingerprint, pin.tensors

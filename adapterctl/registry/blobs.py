@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-from adapterctl.errors import AdapterctlError, InputError
+from adapterctl.errors import AdapterctlError, InputError, install_hint
 from adapterctl.outputs.disk import sync
 
 MARKER = "adapterctl-store"
@@ -68,7 +69,8 @@ class Folder:
     def take(self, source: BinaryIO) -> tuple[str, int]:
         """Hash while copying, so that the name is of the very bytes that were written."""
         partial = self._root / _INCOMING / uuid.uuid4().hex
-        partial.parent.mkdir(parents=True, exist_ok=True)
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._make(partial.parent)
         hasher, size = hashlib.sha256(), 0
         try:
             with partial.open("xb") as file:
@@ -78,14 +80,21 @@ class Folder:
             target = self._root / _name(sha256 := hasher.hexdigest())
             if not self.is_intact(sha256):
                 sync(partial)
-                partial.chmod(partial.stat().st_mode & 0o444)
-                target.parent.mkdir(exist_ok=True)
+                partial.chmod(self._root.stat().st_mode & 0o444)
+                self._make(target.parent)
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
         for folder in (target.parent, self._root):  # Even if another writer has just put it there.
             sync(folder)
         return sha256, size
+
+    def _make(self, folder: Path) -> None:
+        """As open as the store itself, so that one person's umask does not lock a team out."""
+        with suppress(FileExistsError):
+            folder.mkdir()
+            with suppress(PermissionError):  # Some mounts have no modes.
+                shutil.copymode(folder.parent, folder)
 
     def path(self, sha256: str) -> Path | None:
         return self._root / _name(sha256) if self.is_intact(sha256) else None
@@ -117,7 +126,8 @@ class Folder:
         return freed
 
     def mark(self) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
+        self._root.parent.mkdir(parents=True, exist_ok=True)
+        self._make(self._root)
         (self._root / MARKER).touch()
         for path in (self._root, self._root.parent, self._root.parent.parent):
             sync(path)
@@ -137,7 +147,7 @@ class Remote:
             # Other hosts change the store, so no listing may be remembered.
             self._system, self._root = fsspec.url_to_fs(url, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
-            hint = 'Run `pip install ".[s3]"` in a clone.' if url.startswith("s3:") else ""
+            hint = install_hint("s3") if url.startswith("s3:") else ""
             raise InputError(f"Can't open the store {url}: {error}.", hint=hint) from error
 
     @contextmanager

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from adapterctl import migrations
-from adapterctl.errors import InputError, UsageError, io_errors
+from adapterctl.errors import InputError, UsageError, install_hint, io_errors
 from adapterctl.registry import addresses
 from adapterctl.registry.tables import SettingRow
 
@@ -136,10 +136,11 @@ class Database:
                 connection.commit()
         except sa.exc.DBAPIError as error:
             reason = " ".join(str(error.orig).split())
-            for secret in filter(None, (self._url.password, self._url.query.get("password"))):
-                reason = reason.replace(str(secret), "***")
             # Not chained: a traceback would show the driver's own message.
             raise InputError(f"The registry at {self} failed: {reason}") from None
+        except (sa.exc.StatementError, OverflowError, UnicodeEncodeError) as error:
+            reason = str(getattr(error, "orig", error))
+            raise InputError(f"The registry can't take that value: {reason}.") from error
 
 
 def _parse(address: str) -> sa.URL:
@@ -157,8 +158,8 @@ def _parse(address: str) -> sa.URL:
         case "sqlite" if url.database and url.database != ":memory:":
             return _parse(str(Path(url.database).expanduser().absolute()))
         case "postgresql" | "postgres":
-            if "@" in f"{url.host}{url.database}":
-                raise UsageError("In the database's password, write @ as %40.")
+            if address.count("@") > 1:  # The rest of the password would be taken for a host.
+                raise UsageError("In the database's user and password, write @ as %40.")
             return url.set(drivername="postgresql+psycopg")
     raise UsageError("The registry runs on PostgreSQL, or in an SQLite file.", hint=form)
 
@@ -171,10 +172,10 @@ def _engine(url: sa.URL) -> sa.Engine:
         options = {"connect_timeout": url.query.get("connect_timeout", _CONNECT_SECONDS)}
     try:
         return sa.create_engine(url, poolclass=sa.NullPool, connect_args=options)
+    except sa.exc.ArgumentError:
+        raise UsageError("The database's address has an invalid host or port.") from None
     except ImportError as error:
-        raise InputError(
-            "PostgreSQL needs a driver.", hint='Run `pip install ".[postgres]"` in a clone.'
-        ) from error
+        raise InputError("PostgreSQL needs a driver.", hint=install_hint("postgres")) from error
 
 
 def _begin_sqlite(connection: sa.Connection, write: bool) -> None:

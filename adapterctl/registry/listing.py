@@ -26,7 +26,7 @@ from adapterctl.registry.tables import (
 )
 from adapterctl.registry.values import Base, Details, Export, Note, Parent, Result, Version
 
-_CONDITION = re.compile(r"(?P<metric>.+?)\s*((?P<relation>[<>]=?|=)\s*(?P<limit>[^<>=]*))?")
+_CONDITION = re.compile(r"(?P<metric>.+?)\s*((?P<relation>[<>=!]+)\s*(?P<limit>[^<>=]*))?")
 _RELATIONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -164,8 +164,9 @@ def _metric_condition(text: str) -> ColumnElement[bool]:
         return value.is_not(None)
     try:
         condition: ColumnElement[bool] = _RELATIONS[found["relation"]](value, float(found["limit"]))
-    except ValueError:
-        raise UsageError(f"{text!r} does not end in a number, as arc/acc>=0.5 does.") from None
+    except (KeyError, ValueError):
+        hint = f"End it with one of {' '.join(_RELATIONS)} and a number, as in arc/acc>=0.5."
+        raise UsageError(f"{text!r} is not a test of a metric.", hint=hint) from None
     return condition
 
 

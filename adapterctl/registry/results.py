@@ -17,6 +17,7 @@ class Subject:
 
     adapter: str | None  # Its digest; None for the base alone.
     base: str  # Its fingerprint; its key where that is not known yet.
+    behaviour: str  # From `bases.behaviour_of`.
     quantisation: str = "none"  # From `quantisation_of`.
 
 
@@ -29,7 +30,8 @@ def quantisation_of(training: Json) -> str:
 
 
 def subject_of(row: VersionRow) -> Subject:
-    return Subject(row.digest, row.base.fingerprint or row.base_key, row.quantisation)
+    base = row.base.fingerprint or row.base_key
+    return Subject(row.digest, base, row.base.behaviour, row.quantisation)
 
 
 def concerns_version(table: type[About]) -> ColumnElement[bool]:
@@ -37,6 +39,7 @@ def concerns_version(table: type[About]) -> ColumnElement[bool]:
     return and_(
         table.adapter == VersionRow.digest,
         or_(table.base == BaseRow.fingerprint, table.base == BaseRow.key),
+        table.behaviour == BaseRow.behaviour,
         table.quantisation == VersionRow.quantisation,
     )
 

@@ -3,13 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
+
+from sqlalchemy.orm import Session
 
 from adapterctl import cache
 from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.parallel import Workers
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
+from adapterctl.registry.tables import SettingRow
 from adapterctl.registry.values import File
 
 
@@ -18,8 +21,8 @@ def normalise(address: str) -> str:
     address = address.removeprefix("file://")
     if "://" not in address:
         return os.path.realpath(Path(address).expanduser())
-    parts = urlsplit(address)
-    if "@" in address or dict(parse_qsl(parts.query)).keys() - {"endpoint_url"} or parts.fragment:
+    options = dict(parse_qsl(address.partition("?")[2]))
+    if {"@", "#"} & set(address) or options.keys() - {"endpoint_url"}:
         raise UsageError(
             "The store's address is kept in the database, so it may hold no credentials.",
             hint="Its one option is ?endpoint_url=URL. Give credentials in the environment.",
@@ -63,8 +66,10 @@ class Store:
         stored = workers.map(self.blobs.put, sources.values())
         return [File(name, *blob) for name, blob in zip(sources, stored, strict=True)]
 
-    def confirm(self, files: Iterable[File], sources: Mapping[str, Path]) -> None:
+    def confirm(self, session: Session, files: Iterable[File], sources: Mapping[str, Path]) -> None:
         """Call under the writers' lock. Until then, `gc` may take a blob that no row names."""
+        if session.get_one(SettingRow, "store").value != ("" if self._is_own else self.address):
+            raise InputError("The registry's store has just been moved. Run this again.")
         for file in files:
             blob = (file.sha256, file.size)
             if (

@@ -77,6 +77,7 @@ class About:
 
     adapter: Mapped[str | None]  # Its digest; None for the base alone.
     base: Mapped[str]  # Its fingerprint; its key until that is known.
+    behaviour: Mapped[str]  # The base's.
     quantisation: Mapped[str]
 
 
@@ -104,6 +105,7 @@ class BaseRow(Row):
     repository: Mapped[str | None]
     revision: Mapped[str | None]
     path: Mapped[str | None]
+    behaviour: Mapped[str]  # A digest of the settings that change what its weights compute.
     config: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
     hashes: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
     tensors: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")

@@ -11,6 +11,11 @@ class Base:
     revision: str | None = None
     path: str | None = None
 
+    @property
+    def name(self) -> str | None:
+        """What a loader would be given."""
+        return self.repository or self.path
+
     def __str__(self) -> str:
         if self.repository:
             return f"{self.repository}@{(self.revision or '')[:12]}"

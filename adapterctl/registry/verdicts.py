@@ -18,10 +18,7 @@ def record(
     found = {"suite": suite, "suite_digest": suite_digest, "verdict": verdict}
     session.add(VerdictRow(**asdict(subject), **found, report=report))
     for row in versions.with_digest(session, subject.adapter or ""):
-        if (
-            subject.base in (row.base.fingerprint, row.base_key)
-            and subject.quantisation == row.quantisation
-        ):
+        if results.subject_of(row) == subject:
             history.record(session, row, "gate", **found)
 
 

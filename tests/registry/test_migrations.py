@@ -1,4 +1,4 @@
-"""tests/stored/registry has a populated registry of each revision, as that release wrote it."""
+"""tests/stored/registry has a populated registry of each schema revision."""
 
 import dataclasses
 import shutil

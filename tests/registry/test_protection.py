@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -7,7 +8,7 @@ from adapterctl.api.promotion import open_suite
 from adapterctl.registry import results, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
-from tests.support.files import Matrices
+from tests.support.files import Matrices, edit_json
 
 
 def rule(reference, suite, verdict):
@@ -47,11 +48,14 @@ def test_production_moves_only_on_the_newest_verdict_being_a_pass(alias, registr
 
 def test_a_pass_is_for_those_bytes_on_that_base_as_it_was_quantised(registry, trained, tmp_path):
     other = Matrices(tmp_path / "other", shapes=((24, 64), (32, 64)), scale=0.03).folder
+    stretched = shutil.copytree(tmp_path / "base", tmp_path / "stretched")
+    edit_json(stretched / "config.json", rope_scaling={"type": "yarn", "factor": 4})
     registry.add(trained(1), "support")
     rule("support:1", "general", "pass")
     for adapter, options in (
         (trained(2), {}),
         (trained(1), {"base": other}),
+        (trained(1), {"base": stretched}),
         (trained(1), {"trained_on": "nf4"}),
     ):
         with pytest.raises(InconclusiveError):
@@ -114,3 +118,11 @@ def test_where_the_general_suite_cannot_apply_the_way_out_is_named(own, tiny, tm
     own.add(tiny("vit").train(tmp_path / "adapter").folder, "photos")
     with pytest.raises(InconclusiveError, match="adapterctl protect photos@prod --suite FILE"):
         own.promote("photos", "prod")
+
+
+def test_dropping_a_protected_alias_needs_a_reason(own, trained):
+    own.promote(own.add(trained(1), "support").reference, "prod", override="The first.")
+    with pytest.raises(RefusedError, match="--override"):
+        own.unalias("support@prod")
+    own.unalias("support@prod", override="Retired.")
+    assert own.log("support")[-1].details == {"alias": "prod", "override": "Retired."}

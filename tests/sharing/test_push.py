@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.registry import results, versions
@@ -79,6 +80,14 @@ def test_push_then_pull_gives_the_same_version_with_its_results_as_imported(
 def test_nothing_local_leaves_the_machine(hub, cli, llama, elsewhere, tmp_path, out):
     base = shutil.copytree(llama.folder, tmp_path / "secret-base")
     edit_json(base / "config.json", _name_or_path=str(base))
+    edit_json(base / "config.json", auto_map={"AutoModel": "custom.Model"})
+    (base / "custom.py").write_text("from .layers import Layer")
+    for name in ("layers.py", "LICENSE"):
+        (base / name).write_text("")
+    for name in ("train.py", "all_results.json", "wandb/debug.log"):
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text("secret")
+    (base / "README.md").write_text("---\nlicense: mit\n---\nA secret project.")
     trained = llama.train(tmp_path / "secret-run", model=llama.load(base))
     settings = {
         "name_or_path": str(base),
@@ -94,7 +103,10 @@ def test_nothing_local_leaves_the_machine(hub, cli, llama, elsewhere, tmp_path, 
     cli("merge", "support", "-o", out)
     (out / ".env").write_text("secret")
     cli("push", "support", "org/tuned")
-    cli("push", out, "org/merged")
+    pushed = cli("push", out, "org/merged")
+    assert {"custom.py", "layers.py", "LICENSE"} < set(pushed["files"])
+    assert "all_results.json, train.py, wandb/debug.log" in pushed["notes"][-1]
+    assert ModelCard(hub.repos["org/merged"].files["README.md"].decode()).data.license == "mit"
     assert "may hold local paths" in cli("push", out, "org/merged", "--with-undo", fails=3)
     sent = hub.received + b"".join(
         data for name in ("org/tuned", "org/merged") for data in hub.repos[name].files.values()
@@ -147,9 +159,8 @@ def test_a_later_push_keeps_the_cards_prose_and_drops_stale_files(
     cli("add", trained.folder, "support")
     cli("push", "support", "org/tuned")
     repo = hub.repos["org/tuned"]
-    edited = (
-        repo.files["README.md"].replace(b"---\n", b"---\nlicense: mit\n", 1) + b"\nOur words.\n"
-    )
+    front = b"---\nlicense: mit\nmodel-index: [{name: old, results: []}]\n"
+    edited = repo.files["README.md"].replace(b"---\n", front, 1) + b"\nOur words.\n"
     repo.commit(repo.files | {"README.md": edited, "figure.png": b"png"})
     second = cli(
         "add", llama.train(tmp_path / "second", seed=2).folder, "support", "--base", "org/base"
@@ -158,9 +169,12 @@ def test_a_later_push_keeps_the_cards_prose_and_drops_stale_files(
     card = ModelCard(repo.files["README.md"].decode())
     assert (card.data.license, card.text.endswith("Our words.\n")) == ("mit", True)
     assert (card.text.count("| Digest |"), second["digest"] in card.text) == (1, True)
+    assert "model-index" not in card.content  # Its results were of the first weights.
     assert ("figure.png" in repo.files, list(repo.tags)) == (True, ["v1", "v2"])
     cli("add", "support:2", "other")
     assert "tag v1 for something else" in cli("push", "other", "org/tuned", fails=3)
+    cli("add", "support:1", "quantised", "--trained-on", "nf4")
+    assert "tag v1 for something else" in cli("push", "quantised", "org/tuned", fails=3)
 
 
 def test_a_commit_by_someone_else_during_the_push_is_not_overwritten(hub, cli, trained):
@@ -216,3 +230,29 @@ def test_a_failed_push_names_its_cause(env, cause, cli, llama, trained):
     assert cause in cli(
         "push", trained.folder, "org/tuned", "--base", llama.folder, env=env, fails=1
     )
+
+
+def test_a_base_given_to_pull_must_turn_out_to_be_the_recorded_one(
+    hub, cli, llama, trained, elsewhere, tmp_path, out
+):
+    other = shutil.copytree(llama.folder, tmp_path / "other")
+    save_file({n: t * 2 for n, t in tensors_of(other).items()}, other / "model.safetensors")
+    hub.publish("org/other", other)
+    cli("push", trained.folder, "org/tuned", "--base", llama.folder)
+    cli("pull", "org/tuned", "--base", "org/other", env=elsewhere)
+    cold = elsewhere | {"ADAPTERCTL_CACHE": str(tmp_path / "cache")}  # It knows no other copy.
+    assert "different weights" in cli("merge", "tuned", "-o", out, env=cold, fails=3)
+
+
+def test_a_folder_and_its_copy_on_the_hub_are_one_base(hub, cli, llama, trained, out):
+    first = cli("add", trained.folder, "support", "--base", llama.folder)
+    assert cli("add", trained.folder, "support")["version"] == first["version"]
+    cli("add", trained.folder, "pinned")
+    cli("get", "pinned", "-o", out)
+    assert read_json(out / CONFIG)["revision"] == hub.repos["org/base"].head
+
+
+def test_a_pulled_adapter_does_not_choose_a_folder_here_as_its_base(hub, cli, llama, trained):
+    edit_json(trained.folder / CONFIG, base_model_name_or_path=str(llama.folder))
+    hub.publish("org/theirs", trained.folder)
+    assert "--base" in cli("pull", "org/theirs", fails=1)

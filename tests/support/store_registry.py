@@ -14,11 +14,12 @@ from pathlib import Path
 
 import adapterctl
 from adapterctl import migrations
-from adapterctl.registry import results, versions
+from adapterctl.registry import results, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
 from adapterctl.registry.values import Result
 from tests.support.files import ROOT, Matrices
+from tests.support.verdicts import scored
 
 
 def populate(registry, work):
@@ -32,9 +33,17 @@ def populate(registry, work):
         registry.promote(f"support:{number}", "live")
     registry.rm("support:3")
     adapterctl.merge("support:1", work / "merged")
+    task = {"name": "tickets", "kind": "recorded", "metric": "f1", "max_drop": 0.1}
+    (work / "suite.yaml").write_text(json.dumps({"tasks": [task]}))
+    rule = registry.protect("support@canary", suite=work / "suite.yaml")[0]
     with Database().writing() as session:
         row = versions.resolve(session, parse("support:1"))
         results.put_imported(session, row, Result("arc", {"acc": 0.5}, 400))
+        subject, scores = results.subject_of(row), scored([0.5, 1.0])
+        results.put(
+            session, "key", subject, Result("tickets", scores.metrics, 2), scores.to_bytes()
+        )
+        verdicts.record(session, subject, rule.suite, rule.suite_digest, "pass", {})
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ def upgrade() -> None:
         required("report", sa.Text),
         sa.Column("adapter", sa.Text),
         required("base", sa.Text),
+        required("behaviour", sa.Text),
         required("quantisation", sa.Text),
         required("author", sa.Text),
         required("time", sa.DateTime),
