@@ -3,7 +3,7 @@
 python3 run.py demo     merge and verify the example adapter
 python3 run.py test     run the tests; further arguments go to pytest
 python3 run.py lint     ruff, mypy and import-linter
-python3 run.py bench    run the benchmarks; further arguments go to benchmarks/merge.py
+python3 run.py bench    run the benchmarks; or name one, with its arguments
 """
 
 import os
@@ -20,7 +20,7 @@ TASKS = {
     "demo": [["python", "examples/demo.py"]],
     "test": [["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
-    "bench": [["python", "-m", "benchmarks.merge"]],
+    "bench": [["python", "-m", "benchmarks"]],
 }
 
 
