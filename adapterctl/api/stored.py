@@ -16,6 +16,7 @@ from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
 from adapterctl.registry.stores import Store
+from adapterctl.registry.values import File
 from adapterctl.registry.versions import Draft
 
 
@@ -26,13 +27,37 @@ class Stored:
     found: Found
 
 
-def fetch(reference: Reference, workers: Workers) -> Stored:
-    database = Database()
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A version whose files are still in the store."""
+
+    reference: Reference  # By number.
+    draft: Draft
+    files: list[File]
+    store: Store
+
+    def fetch(self, workers: Workers) -> Stored:
+        paths = self.store.fetch(str(self.reference), self.files, workers)
+        return Stored(self.reference, self.draft, Found(paths))
+
+
+def look_up(references: Iterable[Reference]) -> list[Listed]:
+    store = Store.of(database := Database())
     with database.reading() as session:
-        row = versions.resolve(session, reference)
-        reference, draft = Reference(row.name, row.number), versions.draft_of(row)
-        files = versions.files_of(session, row)
-    return Stored(reference, draft, Found(Store.of(database).fetch(str(reference), files, workers)))
+        rows = [versions.resolve(session, reference) for reference in references]
+        return [
+            Listed(
+                Reference(row.name, row.number),
+                versions.draft_of(row),
+                versions.files_of(session, row),
+                store,
+            )
+            for row in rows
+        ]
+
+
+def fetch(reference: Reference, workers: Workers) -> Stored:
+    return look_up([reference])[0].fetch(workers)
 
 
 def read(reference: Reference, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
@@ -40,11 +65,14 @@ def read(reference: Reference, workers: Workers, ignored: Collection[str] = ()) 
 
 
 def as_adapter(version: Stored, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
-    label, draft = str(version.reference), version.draft
-    adapter = read_files(label, version.found, workers, ignored)
+    return as_version(read_files(str(version.reference), version.found, workers, ignored), version)
+
+
+def as_version(adapter: Adapter, version: Stored) -> Adapter:
+    draft = version.draft
     return replace(
         adapter,
-        version=label,
+        version=str(version.reference),
         digest=draft.digest,
         config=with_base(adapter.config, draft.pin.base.name, draft.pin.base.revision),
         training=Training.from_json(draft.training, "the registry"),

@@ -36,7 +36,8 @@ class Header:
         return len(self.raw) + sum(tensor.nbytes for tensor in self.tensors.values())
 
 
-def read(path: Path) -> Header:
+def read_raw(path: Path) -> bytes:
+    """Everything before the first tensor."""
     actual = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(64)
@@ -51,7 +52,11 @@ def read(path: Path) -> Header:
         if _LENGTH_BYTES + length > actual:
             raise InputError(f"{path} is truncated inside its header. Copy or download it again.")
         file.seek(0)
-        header = parse(file.read(_LENGTH_BYTES + length), path)
+        return file.read(_LENGTH_BYTES + length)
+
+
+def read(path: Path) -> Header:
+    header, actual = parse(read_raw(path), path), path.stat().st_size
     if actual < header.file_size:
         raise InputError(
             f"{path} is truncated: it has {actual:,} of {header.file_size:,} bytes. "

@@ -39,7 +39,7 @@ def attach(model: Any, attachments: Sequence[Attachment]) -> None:
     # weights, and every module adds the weighted differences that its twins make.
     twins: dict[str, list[tuple[float, torch.nn.Module]]] = {}
     for attachment in attachments:
-        twin = _twin(model, attachment.binding)
+        twin = twin_of(model, attachment.binding)
         _attach_one(twin, attachment)
         for path in _changed_modules(model, twin):
             twins.setdefault(path, []).append((attachment.weight, twin.get_submodule(path)))
@@ -47,7 +47,7 @@ def attach(model: Any, attachments: Sequence[Attachment]) -> None:
         model.get_submodule(path).register_forward_hook(partial(_blend, found), with_kwargs=True)
 
 
-def _twin(model: Any, binding: Binding) -> Any:
+def twin_of(model: Any, binding: Binding) -> Any:
     altered = initialisations.alters_base(binding.adapter)
     written = {
         id(model.get_parameter_or_buffer(bound.place.parameter))
