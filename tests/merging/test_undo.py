@@ -159,7 +159,7 @@ def test_a_folder_that_we_did_not_merge_is_refused(matrices, out):
         adapterctl.unmerge(matrices.folder, out)
 
 
-@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", sorted(STORED.glob("format-*/*/")), ids=lambda path: path.name)
 def test_what_each_release_stored_still_opens(folder, out):
     """Never regenerate these folders: they are what users have on disk."""
     assert adapterctl.verify(folder, quick=True).passed
