@@ -2,6 +2,7 @@ import functools
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 from tests.support.files import ROOT, Matrices, unavailable
+from tests.support.hub import serving
 from tests.support.zoo import Tiny
 
 settings.register_profile(
@@ -27,9 +29,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ADAPTERCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ADAPTERCTL_HOME", str(tmp_path_factory.mktemp("home") / "unused"))
+        patch.delenv("ADAPTERCTL_DB", raising=False)
         yield
 
 
@@ -58,6 +62,14 @@ def adapter(matrices, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def hub(llama, tmp_path):
+    """A loopback Hub that has the tiny Llama as org/base. Run commands with its `env`."""
+    with serving(tmp_path) as server:
+        server.publish("org/base", llama.folder)
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,8 @@
 """What every command shares: ``--json``, exit codes, progress and plain-text output."""
 
 import contextlib
-import dataclasses
 import functools
 import json
-import math
 import os
 import re
 import signal
@@ -19,6 +17,11 @@ from adapterctl.errors import AdapterctlError, InputError
 Result = TypeVar("Result")
 
 _INTERRUPTED = 130
+_NO_PROGRESS_BARS = (
+    "HF_HUB_DISABLE_PROGRESS_BARS",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS",
+    "TQDM_DISABLE",
+)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -33,7 +36,8 @@ def verb(
         def run(as_json: bool, **arguments: Any) -> None:
             os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
             if not sys.stderr.isatty():
-                os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+                for switch in _NO_PROGRESS_BARS:
+                    os.environ.setdefault(switch, "1")
             try:
                 with _interrupted_by_sigterm(), contextlib.redirect_stdout(sys.stderr):
                     result = function(**arguments)
@@ -45,7 +49,7 @@ def verb(
             except AdapterctlError as error:
                 _fail(error, render, as_json)
             else:
-                say(_as_json(_fields(result)) if as_json else "\n".join(render(result)))
+                say(_as_json(result) if as_json else "\n".join(render(result)))
 
         return run
 
@@ -64,14 +68,13 @@ def _fail(error: AdapterctlError, render: Callable[[Any], Iterable[str]], as_jso
 
 
 def _fields(result: Any) -> dict[str, Any]:
-    def strict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:  # JSON has no NaN.
-        return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
-
-    return dataclasses.asdict(result, dict_factory=strict)
+    return {name: getattr(result, name) for name in result.__dataclass_fields__}
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, indent=2)
+    """JSON has no NaN or infinity, so those become null."""
+    text = json.dumps(value, default=_fields)
+    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2)
 
 
 def say(text: str, err: bool = False) -> None:
@@ -89,14 +92,15 @@ def _interrupted_by_sigterm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
     """A callback that draws a bar on stderr from its first call; None off a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    amount = progress.DownloadColumn() if in_bytes else progress.TaskProgressColumn()
+    columns = (progress.BarColumn(), amount, progress.TimeRemainingColumn())
     bar = progress.Progress(label, *columns, console=console.Console(stderr=True), transient=True)
     task = bar.add_task(label)
 

@@ -1,5 +1,7 @@
 """Get models' scores on a suite: the stored ones, and the rest by running the models."""
 
+import functools
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from adapterctl.checkpoints.layout import Role
 from adapterctl.documents import digest_of
 from adapterctl.errors import InconclusiveError, InputError
+from adapterctl.evaluation.harness import Catalogue
 from adapterctl.evaluation.scores import Scores
 from adapterctl.evaluation.settings import Harness, Recorded
 from adapterctl.evaluation.subjects import Subject, is_causal
@@ -20,6 +23,12 @@ if TYPE_CHECKING:
 _SCORING = 1  # Raise it when a change to the code changes scores, so that none is used again.
 
 
+@functools.cache
+def _scorer() -> list[object]:
+    """A release of transformers can change a model, and that must not be blamed on an adapter."""
+    return [_SCORING, importlib.metadata.version("transformers").split(".")[:2]]
+
+
 class Store(Protocol):
     def find(self, subject: Subject, key: str) -> Scores | None: ...
 
@@ -27,7 +36,7 @@ class Store(Protocol):
 
 
 def recorded_key(name: str) -> str:
-    """Scores from elsewhere bring no data to digest. Their items are checked when they are paired."""
+    """Scores from elsewhere bring no data to digest. Their items are checked on pairing."""
     return digest_of(["recorded", name])
 
 
@@ -41,29 +50,31 @@ class Options:
 class Evaluator:
     def __init__(self, suite: Suite, store: Store, options: Options) -> None:
         self._tasks, self._store, self._options = suite.tasks, store, options
-        self._harnessed = {}
-        for task in suite.tasks:
-            if isinstance(task.settings, Harness):
-                from adapterctl.evaluation.harness import LoadedTask
-
-                self._harnessed[task.name] = LoadedTask(task)
+        harnessed = [task for task in suite.tasks if isinstance(task.settings, Harness)]
+        catalogue = Catalogue()
+        self._harnessed = {task.name: catalogue.load(task) for task in harnessed}
+        self._found: dict[tuple[str, str], Scores] = {}
 
     def runs(self, subjects: Sequence[Subject]) -> list[Run]:
         """Every subject's scores on every task. Give a base before its adapters."""
         self._require_recorded(subjects)
         self.measure(subjects)
-        return [
-            Run(subject.label, [s for task in self._tasks if (s := self.find(subject, task))])
-            for subject in subjects
-        ]
+        return [self._run(subject) for subject in subjects]
+
+    def _run(self, subject: Subject) -> Run:
+        found = [scores for task in self._tasks if (scores := self.find(subject, task))]
+        return Run(subject.label, subject.digest, found, subject.is_untrained)
 
     def find(self, subject: Subject, task: Task) -> Scores | None:
-        return self._store.find(subject, self._key(task))
+        key = (subject.key, self._key(task))
+        if key not in self._found and (stored := self._store.find(subject, key[1])):
+            self._found[key] = stored
+        return self._found.get(key)
 
     def _key(self, task: Task) -> str:
         if isinstance(task.settings, Recorded):
             return recorded_key(task.settings.source)
-        return digest_of([_SCORING, self._harnessed.get(task.name, task).digest])
+        return digest_of([_scorer(), self._harnessed.get(task.name, task).digest])
 
     def _require_recorded(self, subjects: Sequence[Subject]) -> None:
         if lacking := [
@@ -110,8 +121,10 @@ class Evaluator:
 
         if loaded := self._harnessed.get(task.name):
             return loaded.measure(model)
-        base = subject.base and (self.find(subject.base, task) or Scores(origin="measured"))
-        return measure(model, task, base)
+        if subject.base is None:
+            return measure(model, task, None)
+        # A release on some other base is not worth scoring that base for. It goes without KL.
+        return measure(model, task, self.find(subject.base, task) or Scores(origin="run"))
 
 
 def _require_causal(subject: Subject) -> None:

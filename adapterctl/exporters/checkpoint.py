@@ -187,6 +187,10 @@ def _receipt(
     route = job.plan.trained.route
     plan, repository = job.plan, job.plan.base.repository
     figures = {"kept": total.kept, "error": total.error}
+    switches = {
+        "fresh_scales": route.fresh_scales,
+        "allow_base_mismatch": any(ingredient.mismatch for ingredient in plan.ingredients),
+    }
     return Receipt(
         command="merge",
         base=BaseRecord(
@@ -199,6 +203,7 @@ def _receipt(
                 i.weight,
                 i.adapter.method,
                 i.initial.digest if i.initial else None,
+                i.adapter.version,
             )
             for i in plan.ingredients
         ],
@@ -206,6 +211,7 @@ def _receipt(
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],
             "rounding": job.rounding,
+            **{name: True for name, is_set in switches.items() if is_set},
         },
         trained_on=route.trained_on,
         quantized=route.output,
