@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -97,12 +98,14 @@ def test_slow_imports_stay_off_the_common_paths(arguments, unwanted, adapter, tm
 
 
 def test_the_reference_has_every_command_option_and_result_field():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = "".join(
+        page.read_text() for page in [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
+    )
     for name in verbs.list_commands(None):
         command = verbs.get_command(None, name)
         assert f"## {name}\n" in reference
         for option in (o for parameter in command.params for o in parameter.opts if "--" in o):
-            assert f"`{option}" in reference
+            assert re.search(rf"{option}\b", reference), option
     for name in adapterctl.__all__:
         assert name in reference
         if dataclasses.is_dataclass(kind := getattr(adapterctl, name)):
