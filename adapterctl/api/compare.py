@@ -12,6 +12,7 @@ from adapterctl.checkpoints.bitsandbytes import Kind, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.data.rows import read_examples
 from adapterctl.errors import InputError, RefusedError, io_errors
+from adapterctl.evaluation.subjects import text_files
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
 from adapterctl.merging.bases import TrainedBase, as_trained
@@ -117,13 +118,14 @@ def compare_bases(
             ingredients, stored = inputs.open_inputs(
                 [adapter], None, None, base, ignore_fields, workers, allow_base_mismatch
             )
-        trained = as_trained(stored, [i.adapter for i in ingredients], flags, trust_remote_code)
+        adapters = [ingredient.adapter for ingredient in ingredients]
+        trained = as_trained(stored, adapters, flags, trust_remote_code)
         reference = references.reference_for(trained, ingredients, trust_remote_code)
         scheme, scratch = trained.route.trained_on, references.scratch_folder(cleanup)
         assert scheme is not None
         from adapterctl.runtime.comparing import Judge
 
-        judge = Judge(reference, examples)
+        judge = Judge(reference, text_files(stored, adapters), examples)
         attached = Candidate("attached adapter", None, False, None, judge.attached.loss, 0.0)
         bare = Candidate("no adapter", None, False, 0.0, *judge.relative(judge.bare))
         trials = _Trials(stored, ingredients, trust_remote_code, workers, scratch / "out", judge)

@@ -9,7 +9,7 @@ from adapterctl.api.evidence import Evidence
 from adapterctl.api.promotion import open_suite
 from adapterctl.api.subjects import ModelOptions, Opener
 from adapterctl.checkpoints.checkpoint import Location
-from adapterctl.errors import InconclusiveError, InputError, RefusedError, UsageError, io_errors
+from adapterctl.errors import InconclusiveError, RefusedError, UsageError, io_errors
 from adapterctl.evaluation import suites, verdicts
 from adapterctl.evaluation.evaluator import Evaluator, Options
 from adapterctl.evaluation.verdicts import Verdict
@@ -64,21 +64,20 @@ def gate(
         for report in reports:
             report.prepare(force)
         loaded = open_suite(suite)
-        if not any(task.decides for task in loaded.tasks):
-            raise InputError(
-                f"No task of {loaded.name} can refuse an adapter.",
-                hint="Give at least one of them max_drop or min_gain.",
-            )
+        loaded.require_margins()
         opener, evidence = Opener(workers, cleanup, **model), Evidence()
         candidate = opener.open(reference)
         assert candidate.base is not None
         subjects = [candidate.base, candidate]
-        if against is not None and (release := opener.release(against)).key != candidate.key:
+        release = None if against is None else opener.release(against)
+        if release and release.key != candidate.key:
             subjects.append(release)
         evaluator = Evaluator(loaded, evidence, Options(device, trust_remote_code, progress))
         verdict = verdicts.decide(loaded, *evaluator.runs(subjects))
-        verdict = replace(verdict, sources=list(candidate.sources))
-        evidence.record(candidate, verdict)
+        vacant = None if against is None or release else str(against)
+        verdict = replace(verdict, sources=list(candidate.sources), vacant=vacant)
+        if not candidate.has_chosen_start:
+            evidence.record(candidate, verdict)
         for report in reports:
             report.write(verdict)
     if verdict.verdict == "pass":

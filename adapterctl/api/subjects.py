@@ -19,6 +19,9 @@ from adapterctl.merging.quantised import route
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import Receipt, audit, read_merge_receipt
 from adapterctl.parallel import Workers
+from adapterctl.registry import aliases, protections, versions
+from adapterctl.registry.database import Database
+from adapterctl.registry.references import Reference
 
 
 class ModelOptions(TypedDict, total=False):
@@ -60,13 +63,14 @@ class Opener:
             return self._merged(folder, os.fspath(reference), receipt)
         return self._adapter(reference)
 
-    def release(self, reference: Location) -> Subject:
-        """A version is run as the registry has it, whatever was said of the candidate."""
-        if sources.in_registry(reference):
-            return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(
-                reference
-            )
-        return replace(self, initial_adapter=None).open(reference)
+    def release(self, reference: Location) -> Subject | None:
+        """The current release, or None before the first."""
+        if (version := sources.in_registry(reference)) is None:
+            return replace(self, initial_adapter=None).open(reference)
+        if _is_vacant(version):
+            return None
+        # A version is run as the registry has it, whatever was said of the candidate.
+        return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(reference)
 
     def _bare(self, model: Checkpoint, flags: Quantisation, *ingredients: Ingredient) -> Subject:
         scheme = route.choose(model, [i.adapter for i in ingredients], flags).trained_on
@@ -103,4 +107,16 @@ class Opener:
             label=label,
             base=self._bare(replace(base, label=receipt.base.repository or "its base"), flags),
             sources=tuple(record.digest for record in receipt.adapters),
+        )
+
+
+def _is_vacant(reference: Reference) -> bool:
+    """Only a known name's protected alias can be, so that a typo never drops the comparison."""
+    name, alias = reference.name, reference.alias
+    with Database().reading() as session:
+        return bool(
+            alias
+            and versions.has_name(session, name)
+            and protections.find(session, name, alias)
+            and not aliases.holder(session, name, alias)
         )

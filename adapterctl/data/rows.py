@@ -14,6 +14,7 @@ from adapterctl.documents import Json, decode, read_document
 from adapterctl.errors import InputError, some
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*+,?|['"].*""", re.DOTALL)
 _ABSENT = object()
 
 
@@ -44,9 +45,9 @@ class Row:
         return self._as_text(self.value(name), name)
 
     def texts(self, name: str) -> list[str]:
-        """A list. In a table's cell it is written as JSON, or as pandas writes it."""
+        """A list. In a table's cell it is written as JSON, or as Python or NumPy prints it."""
         value = self.value(name)
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed_list):
             if isinstance(value, str):
                 with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
                     value = parse(value.strip())
@@ -66,7 +67,8 @@ class Row:
         )
 
     def _as_text(self, value: object, name: str) -> str:
-        if isinstance(value, int | float):
+        # Python writes a missing cell of a table as NaN.
+        if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
             return json.dumps(value)
         if not isinstance(value, str):
             raise self.error(f"has {_shown(value)} in {name!r}, where text belongs")
@@ -86,6 +88,11 @@ class Row:
             return fields[alike[0]]
         outer, dot, inner = name.partition(".")
         return self._find(self._find(fields, outer), inner) if dot else _ABSENT
+
+
+def _printed_list(text: str) -> object:
+    """NumPy puts no commas between strings, and Python would join them into one."""
+    return ast.literal_eval(_STRING.sub(r"\1,", text))
 
 
 def _shown(value: object) -> str:

@@ -74,7 +74,9 @@ class Evaluator:
     def _key(self, task: Task) -> str:
         if isinstance(task.settings, Recorded):
             return recorded_key(task.settings.source)
-        return digest_of([_scorer(), self._harnessed.get(task.name, task).digest])
+        if loaded := self._harnessed.get(task.name):  # Its own code is in the task's files.
+            return digest_of([_scorer(), task.digest, loaded.digest])
+        return digest_of([_scorer(), task.digest])
 
     def _require_recorded(self, subjects: Sequence[Subject]) -> None:
         if lacking := [

@@ -7,6 +7,8 @@ from pathlib import Path
 from blake3 import blake3
 
 from adapterctl.adapters import checks, folders
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.initialisations import RECOMPUTED
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Role
@@ -42,15 +44,18 @@ class Subject:
     def is_untrained(self) -> bool:
         return self.ingredient is not None and checks.IDLE in self.ingredient.adapter.problems
 
+    @property
+    def has_chosen_start(self) -> bool:
+        """Whether an initial adapter was given in place of the one that a merge would recompute.
+
+        Any other start makes another model, so a verdict on it is none on the adapter's digest.
+        """
+        given = self.ingredient
+        return bool(given and given.initial and given.adapter.initialisation in RECOMPUTED)
+
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """Its tokenizer, chat template and own code: the files that a merge of it would have."""
-        adapters = [self.ingredient.adapter] if self.ingredient else []
-        return {
-            name: read_document(file) if isinstance(file, Path) else file
-            for name, file in sorted(output_files(self.checkpoint, adapters, {})[0].items())
-            if folders.is_companion(name) or ("/" not in name and name.endswith(".py"))
-        }
+        return text_files(self.checkpoint, [self.ingredient.adapter] if self.ingredient else [])
 
     @cached_property
     def key(self) -> str:
@@ -67,6 +72,15 @@ class Subject:
                 {name: blake3(data).hexdigest() for name, data in self.files.items()},
             ]
         )
+
+
+def text_files(base: Checkpoint, adapters: list[Adapter]) -> dict[str, bytes]:
+    """The tokenizer, chat template and own code that a merge of these would have."""
+    return {
+        name: read_document(file) if isinstance(file, Path) else file
+        for name, file in sorted(output_files(base, adapters, {})[0].items())
+        if folders.is_companion(name) or ("/" not in name and name.endswith(".py"))
+    }
 
 
 def is_causal(config: Json, role: Role) -> bool:

@@ -56,6 +56,13 @@ class Suite:
     tasks: list[Task]
     description: str = ""
 
+    def require_margins(self) -> None:
+        """Without one, it would pass any adapter that does anything."""
+        if not any(task.decides for task in self.tasks):
+            raise InputError(
+                f"No task of {self.name} has max_drop or min_gain, so none can refuse."
+            )
+
     @cached_property
     def digest(self) -> str:
         """Of all that a verdict depends on."""

@@ -93,6 +93,7 @@ class Verdict:
     tasks: list[TaskVerdict]  # Against the base.
     against: str | None  # The current release, if one was given.
     against_tasks: list[TaskVerdict]
+    vacant: str | None = None  # The alias that was given as the release, if nothing holds it yet.
     drifted: list[str]  # The tasks on which KL gives an early warning.
 
 
@@ -163,7 +164,18 @@ def _paired(task: Task, baseline: Run, candidate: Run, number: int) -> tuple[Sco
         )
     places = {item: place for place, item in enumerate(before.items)}
     order = [places[item] for item in after.items]
-    return replace(before, series={n: s.take(order) for n, s in before.series.items()}), after
+    before = replace(before, series={n: s.take(order) for n, s in before.series.items()})
+    old, new = before.series.get(metric), after.series.get(metric)
+    if old and new and (unlike := np.flatnonzero(old.weights != new.weights)).size:
+        # Finer tokens lower a perplexity, and other weights move a mean, with no gain at all.
+        raise InputError(
+            f"{baseline.label} and {candidate.label} count the {metric} of {task.name} "
+            f"in different units, first in item {after.items[unlike[0]]}.",
+            hint="Give each item the same weight in both."
+            if after.origin == "recorded"
+            else "Their tokenizers differ. Decide on bits_per_byte.",
+        )
+    return before, after
 
 
 def _sign(higher_is_better: bool) -> int:

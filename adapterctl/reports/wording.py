@@ -125,4 +125,5 @@ def explanation(verdict: Verdict) -> tuple[str, list[str], str]:
 def warnings(verdict: Verdict, quote: Quote = str) -> list[str]:
     names = ", ".join(map(quote, verdict.drifted))
     drift = f"Early warning: by KL, its predictions have moved far from the base's on {names}."
-    return [drift] if names else []
+    first = f"Nothing holds {quote(verdict.vacant or '')} yet, so the base is the only baseline."
+    return [drift] * bool(names) + [first] * bool(verdict.vacant)

@@ -26,8 +26,7 @@ class Scores:
 class Scorer:
     def __init__(self, tokenizer: Any, examples: Sequence[Example], longest: int | None) -> None:
         wanted = _GENERAL_ROWS * _GENERAL_LENGTH
-        text = " ".join(" ".join(topics.values()).split()[: 2 * wanted])  # Python's own manual.
-        tokens = torch.tensor(tokenizer(text)["input_ids"][:wanted])
+        tokens = manual_tokens(tokenizer, slice(2 * wanted))[:wanted]
         if len(tokens) < wanted:
             raise InputError("Neither the base nor the adapter has a tokenizer to read text with.")
         self._general = tokens.view(_GENERAL_ROWS, -1)[:, :longest]
@@ -46,6 +45,12 @@ class Scorer:
             count += len(logits)
         general = model(self._general, use_cache=False).logits.log_softmax(-1)
         return Scores(total / count if count else None, general)
+
+
+def manual_tokens(tokenizer: Any, words: slice) -> torch.Tensor:
+    """General text that needs no download: these words of Python's own manual."""
+    text = " ".join(" ".join(topics.values()).split()[words])
+    return torch.tensor(tokenizer(text)["input_ids"])
 
 
 def _tokenise(tokenizer: Any, example: Example) -> tuple[torch.Tensor, int]:

@@ -99,6 +99,29 @@ def test_a_release_is_a_second_baseline(gentle, harsh, tmp_path):
     assert verdict_of(harsh, suite=suite, against="support@staging").against is None
 
 
+def test_the_first_release_has_none_to_beat_but_a_typo_drops_no_comparison(gentle, suite, tmp_path):
+    adapterctl.Registry().add(gentle, "support")
+    report = tmp_path / "gate.md"
+    found = adapterctl.gate("support:1", suite=suite, against="support@prod", markdown=report)
+    assert (found.against, found.vacant) == (None, "support@prod")
+    assert "Nothing holds `support@prod` yet" in report.read_text()
+    for typo, cause in (("support@prdo", "no alias prdo"), ("suport@prod", "suport")):
+        with pytest.raises(adapterctl.InputError, match=cause):
+            adapterctl.gate("support:1", suite=suite, against=typo)
+
+
+def test_a_pass_from_a_start_of_ones_own_choosing_moves_nothing(base, suite, tmp_path):
+    trained = base.train(tmp_path / "pissa", size=4, init_lora_weights="pissa").folder
+    nearly = shutil.copytree(trained, tmp_path / "nearly")
+    edit_tensors(nearly / WEIGHTS, lambda ts: {n: t * 0.99999 for n, t in ts.items()})
+    registry = adapterctl.Registry()
+    registry.protect("prod", suite=suite)
+    registry.add(trained, "support")
+    assert adapterctl.gate("support:1", suite=suite, initial_adapter=nearly).verdict == "pass"
+    with pytest.raises(adapterctl.InconclusiveError, match="no verdict"):
+        registry.promote("support:1", "prod")
+
+
 def test_promotion_needs_a_pass_under_the_aliass_own_suite(gentle, harsh, suite, tmp_path):
     registry = adapterctl.Registry()
     registry.protect("prod", suite=suite)

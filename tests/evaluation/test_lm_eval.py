@@ -161,12 +161,13 @@ def test_so_do_they_as_a_conversation(base, tasks, tmp_path):
     assert ours.metrics["perplexity"] == pytest.approx(wanted, rel=1e-4)
 
 
-def test_an_lm_eval_task_is_known_by_its_documents(base, tmp_path, loads):
+def test_an_lm_eval_task_is_known_by_its_documents_and_its_code(base, tmp_path, loads):
     (tmp_path / "own").mkdir()
-    suite = write_suite(tmp_path, harnessed("quiz", "own"))
-    for data, rows, total in (("a", ROWS, 1), ("b", ROWS, 1), ("b", ROWS[1:], 2)):
-        path = write_rows(tmp_path / f"{data}.jsonl", rows)
-        write_lm_eval_task(tmp_path / "own", "quiz", "multiple_choice", ["acc"], path, **QUIZ)
+    suite, path = write_suite(tmp_path, harnessed("quiz", "own")), tmp_path / "outside.jsonl"
+    write_lm_eval_task(tmp_path / "own", "quiz", "multiple_choice", ["acc"], path, **QUIZ)
+    for code, rows, total in ((1, ROWS, 1), (1, ROWS, 1), (1, ROWS[1:], 2), (2, ROWS[1:], 3)):
+        write_rows(path, rows)
+        (tmp_path / "own" / "helpers.py").write_text(f"WEIGHT = {code}")
         assert adapterctl.eval_run(base=base.folder, suite=suite).tasks[0].items == len(rows)
         assert len(loads) == total
 

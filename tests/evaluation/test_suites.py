@@ -29,6 +29,11 @@ SAVED = {
         '1,"Say ""é""\nnow","[\'no\', \'é\', \'e\']",1.0\n',
         {},
     ),
+    "numpy.csv": (
+        "q,choices,answer\n2+2?,\"['four' 'five, or so']\",0\n"
+        '"Say ""é""\nnow","[\'no\' \'é\'\n \'e\']",1\n',
+        {},
+    ),
     "text.tsv": (
         'q\ta\tb\tc\tanswer\n2+2?\tfour\tfive, or so\t\tFour\n"Say ""é""\nnow"\tno\té\te\té\n',
         COLUMNS,
@@ -65,6 +70,8 @@ def test_rows_as_people_save_them_are_the_same_items(name, encoding, end, tmp_pa
         (["x", "y"], [0, -1], "line 2, has the answer '-1'"),
         (["x", "y"], ["x", "y", "1"], "line 3, .* not the text"),
         (["x", "y"], [0, None], "line 2, has null in 'answer'"),
+        (["x", float("nan")], [0], "line 1, has NaN in 'choices'"),
+        ("['x', 'y', 'z]", [0], "line 1, .* where a list belongs"),
         (["x", ""], [0], "line 1, has an empty choice"),
         (["x"], [0], "line 1, has fewer than two"),
         ("x|y", [0], "line 1, .* where a list belongs"),

@@ -115,6 +115,7 @@ def test_one_item_settles_nothing():
     [
         (scored(START[:-1]), "Only base has 1 item: 99"),
         (Scores(origin="recorded", summaries={"f1": 1}), "Only base has 100 items"),
+        (replace(scored(START), series={"f1": Series(START, 2 + 0 * START)}), "different units"),
         (replace(scored(START), protocol="5 shots"), "differ in their prompts, shots"),
         (replace(scored(START), series={"wer": Series.of(START)}), "no metric 'f1'"),
     ],
