@@ -57,10 +57,8 @@ def run(
         written = generate(list(families.values()), request, device, trust_remote_code)
     return Generation(
         [
-            Answer(
-                text, w.subject.label, w.subject.base and w.subject.base.label, w.chat, w.texts[n]
-            )
-            for n, text in enumerate(prompts)
-            for w in written
+            Answer(text, s.label, s.base.label if s.base else None, templated, texts[number])
+            for number, text in enumerate(prompts)
+            for s, templated, texts in written
         ]
     )

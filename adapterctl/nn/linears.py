@@ -38,12 +38,14 @@ def float_weight(layer: Any) -> Tensor:
         return oriented(layer, layer.weight)
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    decoded: Tensor = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    return decoded
 
 
-def adapter_dtype(layer: Any) -> torch.dtype:
-    """At least float32: an optimiser's small steps would round away in 16 bits."""
-    return torch.float64 if layer.weight.dtype == torch.float64 else torch.float32
+def adapter_options(layer: Any) -> dict[str, Any]:
+    """On its device, and at least float32: an optimiser's small steps round away in 16 bits."""
+    dtype = torch.float64 if layer.weight.dtype == torch.float64 else torch.float32
+    return {"device": layer.weight.device, "dtype": dtype}
 
 
 def freeze(layer: Any) -> None:

@@ -42,7 +42,7 @@ class LoRALinear(nn.Module):
         self._unmerged: tuple[nn.Module, nn.Parameter] | None = None  # The base, and its weight.
 
         self.out_features, self.in_features = linears.features(base)
-        like = {"device": self.base.weight.device, "dtype": linears.adapter_dtype(base)}
+        like = linears.adapter_options(base)
         self.lora_A = nn.Parameter(torch.empty(r, self.in_features, **like))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r, **like))
         nn.init.kaiming_uniform_(self.lora_A, a=math.sqrt(5))

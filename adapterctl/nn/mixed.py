@@ -35,7 +35,7 @@ class MultiLoRALinear(nn.Module):
         self.base: Any = base
         self.out_features, self.in_features = linears.features(base)
         present = [factors for factors in adapters if factors]
-        like = {"device": self.base.weight.device, "dtype": linears.adapter_dtype(base)}
+        like = linears.adapter_options(base)
         for name, width, parts in (
             ("down", self.in_features, [a.to(**like) for a, _, _ in present]),
             ("up", self.out_features, [scale * b.to(**like).T for _, b, scale in present]),

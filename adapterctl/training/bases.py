@@ -13,6 +13,7 @@ from adapterctl.nn import linears
 from adapterctl.runtime import loading
 from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.networks import Network
+from adapterctl.training.products import use_onednn
 
 
 def default_dtype(device: torch.device) -> Any:
@@ -48,6 +49,7 @@ def load(reference: Reference, dtype: torch.dtype, device: torch.device) -> Any:
     # It stays in eval mode: with its own dropout, it would not be the base that KL is taken from.
     if Network(model.eval().requires_grad_(False)).looks_ahead():
         raise InputError(f"{base.label} is not a causal language model.")
+    use_onednn(model)
     return model
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from adapterctl import nn
 from adapterctl.errors import InputError
@@ -24,8 +25,7 @@ class Request:
     most_new: int
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
+class Written(NamedTuple):
     subject: Subject
     chat: bool
     texts: list[str]  # For each prompt.
@@ -35,7 +35,8 @@ def generate(
     families: list[list[Subject]], request: Request, device: str, trust_remote_code: bool
 ) -> list[Written]:
     """Each family is a base, then what was made from it. The result is in that order too."""
-    host, found = Host(device), {}
+    host = Host(device)
+    found: dict[int, Written] = {}
     checked = [[(s, reference_to(s, trust_remote_code)) for s in family] for family in families]
     for base, *others in checked:
         shared = [member for member in others if _can_share(member, base[0])]

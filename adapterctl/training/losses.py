@@ -39,7 +39,8 @@ class Learner(Network):
         rows, columns = places // width, places % width - width  # Virtual tokens come in front.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, given: given[0][rows, columns][None]):
-            logits: Tensor = self._forward(**inputs)[0]
+            # Not `_forward`, whose fast products have no gradient.
+            logits: Tensor = self.runner(**inputs, use_cache=False).logits[0]
         return logits.log_softmax(-1, dtype=torch.float32)
 
     @torch.no_grad()

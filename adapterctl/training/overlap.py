@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from adapterctl.data.templates import Template
 from adapterctl.evaluation.items import Item
+from adapterctl.evaluation.settings import Passages
 from adapterctl.evaluation.suites import Suite, Task
 from adapterctl.training.examples import Example
 
@@ -44,10 +45,9 @@ def overlaps(examples: Iterable[Example], suites: Iterable[Suite]) -> list[str]:
 
 def _own_text(task: Task, item: Item) -> str:
     """Without the template's wording, which says nothing of the item and is easily changed."""
-    if item.prompt is None:
-        return item.text
-    fields = Template.parse(getattr(task.settings, "prompt", "")).fields
-    return " ".join(map(item.row.text, fields)) or item.text
+    fields = Template.parse(getattr(task.settings, "prompt", None) or "").fields
+    passage = item.endings if isinstance(task.settings, Passages) else ()
+    return " ".join([*map(item.row.text, fields), *passage]) or item.text
 
 
 def _words(text: str) -> Words:

@@ -1,8 +1,9 @@
 """What a training run is asked to do."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from adapterctl.adapters.targets import ALL_LINEAR, Targets
 from adapterctl.errors import UsageError
@@ -85,7 +86,7 @@ class Settings:
         return problems + [rule for rule, is_broken in rules.items() if is_broken]
 
     def _out_of_range(self) -> list[str]:
-        rules = {
+        rules: dict[str, tuple[Callable[[Any], bool], str]] = {
             **dict.fromkeys(_WHOLE, (lambda n: type(n) is int and n > 0, "a whole number from 1")),
             **dict.fromkeys(
                 ("alpha", "epochs", "learning_rate"), (lambda x: 0 < x < math.inf, "above 0")

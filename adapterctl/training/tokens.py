@@ -45,9 +45,9 @@ class Encoder:
         limit = min(filter(None, (self.max_length, self.model.longest)), default=None)
         rows: list[Encoded] = []
         long, split = [], 0
+        window = min(limit or _PASSAGE_WINDOW, self.max_length or _PASSAGE_WINDOW)
         for example in examples:
             if not (example.prompt or example.messages):
-                window = (limit if self.max_length else min(limit or 1 << 31, _PASSAGE_WINDOW)) or 2
                 rows += (pieces := self._passage(example.completion, window))
                 split += len(pieces) > 1
                 continue
@@ -66,11 +66,12 @@ class Encoder:
         notes = [f"Split {count(split, 'long text')} into pieces, and kept all."] * bool(split)
         if long:
             notes.append(f"Left out {count(len(long), 'long row')}, first {long[0]}")
+        if examples and not rows:
+            raise InputError(f"{examples[0].where}, has no token to learn, and nor has any other.")
         return rows, notes
 
     def _passage(self, text: str, window: int) -> list[Encoded]:
-        start, tokens = self.model.prompt("", 0, ""), self._ended(self._plain(text), text)
-        tokens = tokens if tokens[:1] == start and tokens[1:] else start + tokens
+        tokens = self._ended(self.model.encode(text))
         step = max(window - 1, 1)  # Each piece begins with the last one's final token.
         starts = range(0, len(tokens) - 1, step)
         return [[Sample.of([tokens[at]], tokens[at + 1 : at + 1 + step])] for at in starts]
@@ -130,25 +131,25 @@ class Encoder:
             before, tokens = self._plain(anchor), self._plain(anchor + text)
             if tokens[: len(before)] == before:
                 break
-        return self._ended(tokens[len(before) :], text)
+        return self._ended(tokens[len(before) :])
 
-    def _ended(self, tokens: list[int], text: str) -> list[int]:
-        """With one end token, and nothing after it. Without it, the model learns never to stop."""
-        if text.rstrip().endswith(tuple(self._ends.values())):
-            last = max((at for at, token in enumerate(tokens) if token in self._ends), default=None)
-            if last is not None:
-                return tokens[: last + 1]
-        return [*tokens, next(iter(self._ends))]
+    def _ended(self, tokens: list[int]) -> list[int]:
+        """With an end token, and nothing after it. Without one, the model learns never to stop."""
+        for at in reversed(range(len(tokens))):
+            if tokens[at] in self._ends:
+                return tokens[: at + 1]
+            if self.model.tokenizer.decode(tokens[at]).strip():
+                break
+        return [*tokens, self._ends[0]]
 
     @cached_property
-    def _ends(self) -> dict[int, str]:
-        """The tokens that stop generation and their spellings, with the tokenizer's own first."""
-        tokenizer, stops = self.model.tokenizer, self.model.network.model.generation_config
-        listed = np.ravel(stops.eos_token_id).tolist()
-        ids = [n for n in (tokenizer.eos_token_id, *listed) if n is not None]
-        if not ids:
+    def _ends(self) -> list[int]:
+        """The tokens that stop generation, with the tokenizer's own first."""
+        listed = np.ravel(self.model.network.model.generation_config.eos_token_id).tolist()
+        ends = [n for n in (self.model.tokenizer.eos_token_id, *listed) if n is not None]
+        if not ends:
             raise InputError(f"{self.model.label} has no end token, so it can't learn to stop.")
-        return {n: tokenizer.decode(n) for n in ids}
+        return ends
 
     def _plain(self, text: str) -> list[int]:
         return list(self.model.tokenizer.encode(text, add_special_tokens=False))
