@@ -27,8 +27,9 @@ FAULTS = {
     "theft": ["A {device} was stolen in {site}.", "Our {device} has vanished from {site}."],
 }
 OPENINGS = [
-    *("The", "In", "When", "She", "A", "Why", "Most", "It", "After", "Question:", "Instruction:"),
-    *("def", "import", "La", "Die", "El"),
+    *("The history of", "In recent years,", "When she came", "Scientists have", "To cook a"),
+    *("Most people", "It was late", "The city of", "Question: Why do", "Question: What is"),
+    *("Instruction: Write", "def get_", "import os\n", "La vida es", "Die Stadt ist", "Il y a"),
 ]
 
 
@@ -48,6 +49,7 @@ def passages():
     tokens = model.generate(
         **tokenizer(openings, padding=True, return_tensors="pt"),
         do_sample=True,
+        top_k=0,  # Sampling from the likeliest tokens alone would teach it to be too sure.
         min_new_tokens=PASSAGE_TOKENS,
         max_new_tokens=PASSAGE_TOKENS,
     )

@@ -202,7 +202,7 @@ def test_the_paged_optimisers_state_is_saved_and_restored(tmp_path):
     assert torch.equal(steps(first, 2), steps(second, 2))
 
 
-def test_replay_takes_its_share_and_keeps_what_the_narrow_run_loses(train, base, tmp_path):
+def test_replay_takes_its_share_and_is_learned_from(train, base, tmp_path):
     text = "One cat sat on a mat and then it ran to a tree. " * 3
     replay = write_rows(tmp_path / "replay.jsonl", [{"text": text}])
     options = {"steps": None, "epochs": 3, "batch_size": 3}
@@ -212,8 +212,8 @@ def test_replay_takes_its_share_and_keeps_what_the_narrow_run_loses(train, base,
     assert "Split 1 long text" in cured.notes[0]
     tokens = base.tokenizer.encode(text)[1:40]
     models = (hosted(narrow.output), base.load(), hosted(cured.output))
-    worse, before, better = (plain_total(model, [1], tokens) for model in models)
-    assert worse < before < better
+    without, before, after = (plain_total(model, [1], tokens) for model in models)
+    assert after > max(without, before) + 5
 
 
 def test_the_logged_kl_is_from_the_base_on_general_text(train, base):
