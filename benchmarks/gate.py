@@ -22,13 +22,14 @@ ROOT = Path(__file__).parents[1]
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERCTL = [sys.executable, "-m", "adapterctl"]
 PEER = "lm-eval, base and adapter"
+GENERAL = "the general suite instead, the base's scores stored"
 
 
 def write_tasks(work, data, rows, prompt):
     lines = data.read_text(encoding="utf-8").splitlines(keepends=True)[:rows]
     (work / "rows.jsonl").write_text("".join(lines), encoding="utf-8")
     ours = {"name": "questions", "kind": "choice", "data": "rows.jsonl", "prompt": prompt}
-    ours |= {"answer": "gold", "metric": "acc", "max_drop": 1}  # Any adapter passes.
+    ours |= {"answer": "gold", "metric": "acc", "max_drop": 0.99}  # Any adapter passes.
     (work / "suite.yaml").write_text(yaml.safe_dump({"tasks": [ours]}))
     theirs = {
         "task": "questions",
@@ -76,32 +77,40 @@ def main(arguments, work):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(work / "datasets")}
     write_tasks(work, arguments.data, arguments.rows, arguments.prompt.replace("\\n", "\n"))
     adapter, suite, scratch = arguments.adapter, work / "suite.yaml", work / "scratch"
-    options = ["--suite", suite, "--base", base, "--trained-on", "none", "--device", "cpu"]
+    options = ["--base", base, "--trained-on", "none", "--device", "cpu"]
 
     def ours(home, *words):
-        return ["env", f"ADAPTERCTL_HOME={home}", *ADAPTERCTL, *words, *options]
+        places = [f"ADAPTERCTL_HOME={home}", f"ADAPTERCTL_CACHE={home / 'cache'}"]
+        return ["env", *places, *ADAPTERCTL, *words, *options]
 
-    subprocess.run(ours(work / "stored", "eval", "run"), check=True, stdout=subprocess.DEVNULL)
+    def from_stored(*words):
+        return ["cp", "-r", work / "stored", scratch / "home"], ours(scratch / "home", *words)
+
+    for name in (suite, "general"):
+        storing = ours(work / "stored", "eval", "run", "--suite", name)
+        subprocess.run(storing, check=True, stdout=subprocess.DEVNULL)
+    gate = ["gate", adapter, "--suite", suite]
     commands = {
         PEER: in_turn(
             lm_eval(work, "base", f"pretrained={base}"),
             lm_eval(work, "adapter", f"pretrained={base},peft={adapter}"),
         ),
-        "gate, nothing stored": ours(scratch, "gate", adapter),
+        "gate, nothing stored": ours(scratch, *gate),
         "gate, the base's scores stored": in_turn(
-            ["cp", "-r", work / "stored", scratch / "home"],
-            ours(scratch / "home", "gate", adapter),
-            ["cp", "-rT", scratch / "home", work / "both"],
+            *from_stored(*gate), ["cp", "-rT", scratch / "home", work / "both"]
         ),
-        "gate, all stored": ours(work / "both", "gate", adapter),
+        "gate, all stored": ours(work / "both", *gate),
+        # `eval run` does all of the gate's work, and exits with 0 whatever the adapter is like.
+        GENERAL: in_turn(*from_stored("eval", "run", adapter)),
     }
     timings = side_by_side(commands, scratch, [base], arguments.rounds)
     print(f"| {arguments.rows} questions | Median | Range | Peak memory | Speed-up |")
     print("|---|---|---|---|---|")
     for name, found in timings.items():
+        ratio = "" if name == GENERAL else f"{timings[PEER].seconds / found.seconds:.1f}x"
         print(
             f"| {name} | {found.seconds:.1f} s | {found.fastest:.1f}-{found.slowest:.1f} s "
-            f"| {found.megabytes / 1000:.2f} GB | {timings[PEER].seconds / found.seconds:.1f}x |"
+            f"| {found.megabytes / 1000:.2f} GB | {ratio} |"
         )
     os.environ["ADAPTERCTL_HOME"] = str(work / "both")
     for name, reference in (("base", None), ("adapter", adapter)):
@@ -117,6 +126,6 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=400)
     parser.add_argument("--prompt", default="{query}\\nAnswer:")
     parser.add_argument("--adapter", type=Path, default=ROOT / "examples" / "alert-parser")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     with tempfile.TemporaryDirectory(prefix="adapterctl-bench-") as folder:
         main(parser.parse_args(), Path(folder))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adapterctl.documents import digest_of, unpacked
-from adapterctl.errors import AdapterctlError, InputError
+from adapterctl.errors import AdapterctlError, InputError, install_hint
 from adapterctl.evaluation import imported
 from adapterctl.evaluation.scores import Scores
 from adapterctl.evaluation.settings import Harness
@@ -36,7 +36,7 @@ class Catalogue:
         if find_spec("lm_eval") is None:
             raise InputError(
                 "The suite has lm-eval tasks, and lm-eval is not installed.",
-                hint="Run `pip install 'adapterctl[lm-eval]'`.",
+                hint=install_hint("lm-eval"),
             )
         # datasets would report each load to a counter on the web, even of a local file.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")

@@ -70,6 +70,8 @@ def read_run(path: Path) -> ImportedRun:
             for name in results["results"]
             if _reported(results, name)
         }
+        if not scores:
+            raise InputError(f"{path} holds no scores.")
         arguments = results["config"].get("model_args") or {}
         if isinstance(arguments, str):
             arguments = dict(entry.partition("=")[::2] for entry in arguments.split(","))

@@ -58,6 +58,7 @@ def _choose(model: LanguageModel, task: Task, blank: Scores) -> Scores:
     ]
     series = map(Series.of, zip(*rows, strict=True))
     named = dict(zip(("acc", "acc_norm", "logprob", "loglikelihood"), series, strict=True))
+    named["prob"] = Series.of(np.exp(named["logprob"].values))
     return replace(blank, series=named, logprobs=totals)
 
 

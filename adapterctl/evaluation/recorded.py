@@ -11,6 +11,7 @@ from adapterctl.errors import InputError, UsageError
 from adapterctl.evaluation.scores import Scores, Series, excerpt
 
 _ID, _TEXT, _WEIGHT = "id", "text", "weight"
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "overall")
 
 
 def read_items(path: Path, metrics: Sequence[str] = ()) -> Scores:
@@ -21,6 +22,8 @@ def read_items(path: Path, metrics: Sequence[str] = ()) -> Scores:
             raise row.error("has no id", "Each item needs one, to pair it with the other model's.")
         if (earlier := rows.setdefault(row.text(_ID).strip(), row)) is not row:
             raise row.error(f"has the same id as line {earlier.line}")
+    if (last := next(reversed(rows))).casefold().rstrip(":") in _TOTALS:
+        raise rows[last].error("looks like a row of totals", "Delete it, or give it another id.")
     fields = {name.strip().lower() for row in rows.values() for name in row.fields}
     names = [name.lower() for name in metrics] or sorted(fields - {_ID, _TEXT, _WEIGHT})
     if not names:

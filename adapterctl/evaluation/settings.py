@@ -12,10 +12,13 @@ from adapterctl.data.answers import Form
 from adapterctl.data.templates import Template
 from adapterctl.errors import InputError
 
-_SHARES = ("acc", "acc_norm", "exact_match")
+_SHARES = (
+    *("acc", "acc_norm", "prob", "exact_match"),
+    *("accuracy", "f1", "precision", "recall", "auc", "iou"),
+)
 _HIGHER_IS_BETTER = {
-    **dict.fromkeys((*_SHARES, "logprob", "accuracy", "f1", "precision", "recall", "mcc"), True),
-    **dict.fromkeys(("auc", "bleu", "chrf", "rouge1", "rouge2", "rougel", "iou", "map"), True),
+    **dict.fromkeys((*_SHARES, "logprob", "mcc", "map"), True),
+    **dict.fromkeys(("bleu", "chrf", "rouge1", "rouge2", "rougel"), True),
     **dict.fromkeys(("bits_per_byte", "perplexity", "word_perplexity", "byte_perplexity"), False),
     **dict.fromkeys(("loss", "wer", "cer", "ter", "mae", "mse", "rmse", "brier_score"), False),
 }
@@ -62,18 +65,23 @@ class _Task(_Strict):
     max_drop: Margin | None = None
     min_gain: Margin | None = None
 
-    _OWN_METRICS: ClassVar[bool] = True
+    _MAY_BE_PERCENT: ClassVar[bool] = False
 
     @property
     def rises(self) -> bool:
         """Whether a higher score is a better one."""
         return _HIGHER_IS_BETTER[self.metric.partition(",")[0]]
 
+    @property
+    def margin_in_points(self) -> bool:
+        """Whether a margin makes sense only if its metric, a share, is in percent."""
+        largest = max(self.max_drop or 0, self.min_gain or 0)
+        return self.metric.partition(",")[0] in _SHARES and largest >= 1
+
     @model_validator(mode="after")
     def _check_margins(self) -> Self:
-        largest = max(self.max_drop or 0, self.min_gain or 0)
-        if self._OWN_METRICS and self.metric in _SHARES and largest > 1:
-            raise ValueError(f"has a margin above 1. In {self.metric}, 2 points are 0.02")
+        if self.margin_in_points and not self._MAY_BE_PERCENT:
+            raise ValueError(f"has a margin of 1 or more. In {self.metric}, 2 points are 0.02")
         return self
 
 
@@ -85,7 +93,7 @@ class _OnRows(_Task):
 
 class Choice(_OnRows):
     kind: Literal["choice"]
-    metric: Literal["acc", "acc_norm", "logprob"] = "acc"
+    metric: Literal["acc", "acc_norm", "prob", "logprob"] = "acc"
     prompt: Text
     choices: Name | list[Name] = "choices"
     answer: Name = "answer"
@@ -127,6 +135,8 @@ class _Foreign(_Task):
     task: Name | None = None  # Its name there, if that is not `name`.
     higher_is_better: bool | None = None
 
+    _MAY_BE_PERCENT = True  # Only its scores can tell.
+
     @property
     def source(self) -> str:
         return self.task or self.name
@@ -157,8 +167,6 @@ class Recorded(_Foreign):
     kind: Literal["recorded"]
     metric: Metric
 
-    _OWN_METRICS = False  # Some tools give accuracy in percent.
-
 
 Settings = Choice | Passages | Generate | Harness | Recorded
 
@@ -171,11 +179,12 @@ class SuiteFile(_Strict):
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML keeps the last of two equal keys, which would drop a margin or a list of tasks."""
+        """PyYAML would let a repeated key, or one with nothing after it, drop a margin."""
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+        for key, value in (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode)):
+            if key.value in seen or (value.value == "" and value.tag.endswith(":null")):
+                fault = "is set twice" if key.value in seen else "has no value"
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} {fault}", key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 

@@ -149,6 +149,11 @@ def _paired(task: Task, baseline: Run, candidate: Run, number: int) -> tuple[Sco
             )
     if not math.isfinite(before.metrics[metric]):
         raise InputError(f"{baseline.label} has no finite {metric} on {task.name} to compare with.")
+    if task.settings.margin_in_points and 0 < before.metrics[metric] <= 1:
+        raise InputError(
+            f"{task.name} has a margin of 1 or more, and its {metric} is not in percent.",
+            hint="As a share, 2 points are 0.02.",
+        )
     faults = [
         f"Only {run.label} has {count(len(own), 'item')}: {some(own)}."
         for run, mine, other in ((baseline, before, after), (candidate, after, before))

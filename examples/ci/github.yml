@@ -27,7 +27,7 @@ jobs:
       - id: gate
         uses: ./ # In your repository, name this one: OWNER/adapterctl@TAG.
         with:
-          adapter: examples/alert-parser
+          adapter: out/adapter
           suite: general
       - if: always()
         uses: actions/upload-artifact@v4

@@ -2,7 +2,7 @@
 gate:
   image: python:3.12
   variables:
-    ADAPTER: examples/alert-parser
+    ADAPTER: out/adapter
     ADAPTERCTL_SOURCE: . # Where pip finds adapterctl: a checkout, or a git+https:// address.
     ADAPTERCTL_HOME: $CI_PROJECT_DIR/.adapterctl-home
     HF_HOME: $CI_PROJECT_DIR/.huggingface

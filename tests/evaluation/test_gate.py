@@ -42,7 +42,7 @@ def test_an_adapter_that_does_nothing_is_refused(scale, kind, gentle, tmp_path):
         folder / WEIGHTS, lambda ts: {n: t * scale if "lora_B" in n else t for n, t in ts.items()}
     )
     writing = {"name": "w", "kind": "generate", "data": "rows.jsonl", "prompt": "{question}"}
-    task = text_task() if kind == "text" else writing | {"max_tokens": 1, "max_drop": 1}
+    task = text_task() if kind == "text" else writing | {"max_tokens": 1, "max_drop": 0.99}
     suite = write_suite(tmp_path, task)
     with pytest.raises(adapterctl.GateRefusedError, match="does nothing"):
         adapterctl.gate(folder, suite=suite)
@@ -160,7 +160,7 @@ def test_a_pass_for_other_bytes_or_on_another_base_moves_nothing(
 
 def test_an_adapter_whose_outputs_overflow_is_refused_whatever_the_metric(base, tmp_path):
     adapter = base.train(tmp_path / "adapter", size=1e19).folder
-    suite = write_suite(tmp_path, choice_task(metric="acc", max_drop=1))
+    suite = write_suite(tmp_path, choice_task(metric="acc", max_drop=0.99))
     with pytest.raises(adapterctl.GateRefusedError, match="not a finite number"):
         adapterctl.gate(adapter, suite=suite)
 

@@ -1,4 +1,4 @@
-"""The built-in general suite's items, checked without a model."""
+"""The built-in general suite's items and margins, checked without a model."""
 
 import json
 from collections import Counter
@@ -10,12 +10,16 @@ import yaml
 FOLDER = files("adapterctl") / "evaluation" / "builtin" / "general"
 SUITE = yaml.safe_load((FOLDER / "suite.yaml").read_text(encoding="utf-8"))
 TASKS = {task["name"]: task for task in SUITE["tasks"]}
-QUESTIONS = [name for name, task in TASKS.items() if task["kind"] == "choice"]
+TOPICS = ["knowledge", "reasoning", "arithmetic", "instructions"]
 
 
 def rows(name):
     lines = (FOLDER / TASKS[name]["data"]).read_text(encoding="utf-8").splitlines()
     return [json.loads(line) for line in lines]
+
+
+def questions(topic):
+    return [row for row in rows("questions") if row["topic"] == topic]
 
 
 def wordings(name):
@@ -35,7 +39,7 @@ def test_every_data_file_belongs_to_a_task():
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_is_large_enough_and_decides_on_a_continuous_score(name):
     assert len(rows(name)) >= 50
-    assert TASKS[name]["metric"] in {"logprob", "bits_per_byte"}
+    assert TASKS[name]["metric"] in {"prob", "bits_per_byte"}
     assert TASKS[name]["max_drop"] > 0
 
 
@@ -44,26 +48,26 @@ def test_no_item_appears_twice():
     assert [text for text, count in seen.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("name", QUESTIONS)
-def test_choices_are_distinct_and_the_answer_is_one_of_them(name):
-    for row in rows(name):
+@pytest.mark.parametrize("topic", TOPICS)
+def test_choices_are_distinct_and_the_answer_is_one_of_them(topic):
+    for row in questions(topic):
         assert len(set(row["choices"])) == len(row["choices"]) >= 3, row
         assert all(choice and choice == choice.strip() for choice in row["choices"]), row
         assert row["answer"] in range(len(row["choices"])), row
 
 
-@pytest.mark.parametrize("name", QUESTIONS)
-def test_answers_are_spread_evenly_over_positions(name):
-    counts = Counter(row["answer"] for row in rows(name))
-    assert len(counts) == len(rows(name)[0]["choices"])
+@pytest.mark.parametrize("topic", TOPICS)
+def test_answers_are_spread_evenly_over_positions(topic):
+    counts = Counter(row["answer"] for row in questions(topic))
+    assert len(counts) == len(questions(topic)[0]["choices"])
     assert max(counts.values()) - min(counts.values()) <= 1
 
 
 @pytest.mark.parametrize("pick", [min, max])
-@pytest.mark.parametrize("name", QUESTIONS)
-def test_picking_by_length_does_no_better_than_guessing(name, pick):
+@pytest.mark.parametrize("topic", TOPICS)
+def test_picking_by_length_does_no_better_than_guessing(topic, pick):
     advantages = []
-    for row in rows(name):
+    for row in questions(topic):
         lengths = [len(choice) for choice in row["choices"]]
         picked = lengths[row["answer"]] == pick(lengths)
         advantages.append(picked / lengths.count(pick(lengths)) - 1 / len(lengths))
@@ -71,7 +75,7 @@ def test_picking_by_length_does_no_better_than_guessing(name, pick):
 
 
 def test_arithmetic_answers_follow_from_their_working():
-    for row in rows("arithmetic"):
+    for row in questions("arithmetic"):
         result = eval(row["working"], {"__builtins__": {}})
         right = [i for i, choice in enumerate(row["choices"]) if float(choice) == result]
         assert right == [row["answer"]], row
@@ -80,7 +84,7 @@ def test_arithmetic_answers_follow_from_their_working():
 def test_arithmetic_answers_are_spread_over_sizes():
     ranks = Counter(
         sorted(row["choices"], key=float).index(row["choices"][row["answer"]])
-        for row in rows("arithmetic")
+        for row in questions("arithmetic")
     )
     assert len(ranks) == 4
     assert max(ranks.values()) < 1.5 * min(ranks.values())

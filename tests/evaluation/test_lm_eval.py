@@ -83,6 +83,7 @@ def assert_choices_agree(ours, samples):
     np.testing.assert_allclose(
         column(ours, "logprob"), np.subtract(right, every), atol=1e-3, rtol=0
     )
+    np.testing.assert_allclose(column(ours, "prob"), np.exp(np.subtract(right, every)), atol=1e-3)
     for metric in ("acc", "acc_norm"):
         assert column(ours, metric) == [row[metric] for row in samples]
 
@@ -184,7 +185,7 @@ def test_a_task_that_lm_eval_lacks_or_would_cut_short_is_an_error(base, tasks, t
 def test_without_lm_eval_the_standard_suite_says_how_to_install_it(gentle, monkeypatch):
     assert {"mmlu", "arc_challenge", "hellaswag"} <= {t.name for t in load_suite("standard").tasks}
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(adapterctl.InputError, match=r"pip install 'adapterctl\[lm-eval\]'"):
+    with pytest.raises(adapterctl.InputError, match=r"pip install .*\[lm-eval\]"):
         adapterctl.gate(gentle, suite="standard")
 
 

@@ -43,6 +43,17 @@ def test_summaries_are_labelled_and_the_newest_counts(vision, tiny, tmp_path):
     assert [run(*record, bad, vision).exit_code for bad in ("wer=nan", "wer=x", "wer")] == [2] * 3
 
 
+def test_a_margin_in_points_is_not_held_against_scores_that_are_shares(vision, tmp_path):
+    suite = write_suite(tmp_path, {"name": "a", "kind": "recorded", "metric": "acc", "max_drop": 2})
+    adapterctl.eval_record(vision, "a", scores={"acc": 0.9}, baseline=True)
+    adapterctl.eval_record(vision, "a", scores={"acc": 0.1})
+    with pytest.raises(adapterctl.InputError, match="2 points are 0.02"):
+        adapterctl.gate(vision, suite=suite)
+    adapterctl.eval_record(vision, "a", scores={"acc": 90}, baseline=True)
+    adapterctl.eval_record(vision, "a", scores={"acc": 89})
+    assert adapterctl.gate(vision, suite=suite).verdict == "pass"
+
+
 def test_weights_make_a_corpus_rate_and_metrics_can_be_chosen(tmp_path):
     rows = [{"id": "a", "wer": 0.5, "weight": 2, "who": "x"}, {"id": "b", "wer": 0, "weight": 8}]
     assert read_items(write_rows(tmp_path / "s.jsonl", rows), ["WER"]).metrics == {"wer": 0.1}
@@ -58,6 +69,7 @@ def test_weights_make_a_corpus_rate_and_metrics_can_be_chosen(tmp_path):
         ("id,f1\na,nan\n", "line 2, .* where a number"),
         ("id,f1,label\na,1,cat\n", "--metric"),
         ("id,f1,weight\na,1,0\n", "line 2, has a weight"),
+        ("id,f1\na,1\nb,1\nTotal,2\n", "line 4, looks like a row of totals"),
         ("id\na\n", "no scores"),
     ],
 )

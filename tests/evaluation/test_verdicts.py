@@ -102,7 +102,7 @@ def test_kl_warns_and_never_refuses():
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_score_that_is_not_finite_is_refused(bad):
-    assert judge([scored(START)], [scored([bad, *START[1:]])], max_drop=9).verdict == "refuse"
+    assert judge([scored(START)], [scored([bad, *START[1:]])], max_drop=0.9).verdict == "refuse"
 
 
 def test_one_item_settles_nothing():
