@@ -2,14 +2,29 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from importlib.resources import files
 
+import numpy as np
 import pytest
 import yaml
+from scipy.stats import pearson3
+
+from adapterctl.evaluation.scores import Scores, Series
+from adapterctl.evaluation.suites import load_suite
+from adapterctl.evaluation.verdicts import Run, decide
 
 FOLDER = files("adapterctl") / "evaluation" / "builtin" / "general"
 SUITE = yaml.safe_load((FOLDER / "suite.yaml").read_text(encoding="utf-8"))
 TASKS = {task["name"]: task for task in SUITE["tasks"]}
+# The mean, standard deviation and skewness of items' losses: the worst of each among the harmless
+# adapters of docs/general-suite.md.
+HARMLESS = {
+    "questions": (0.016, 0.191, -0.2),
+    "prose": (0.026, 0.035, 0.2),
+    "code": (0.078, 0.097, 2.0),
+    "languages": (0.043, 0.074, 1.4),
+}
 TOPICS = ["knowledge", "reasoning", "arithmetic", "instructions"]
 
 
@@ -88,3 +103,29 @@ def test_arithmetic_answers_are_spread_over_sizes():
     )
     assert len(ranks) == 4
     assert max(ranks.values()) < 1.5 * min(ranks.values())
+
+
+def share_that_passes(true_losses, trials):
+    """The gate's own verdicts, on scores drawn for these tasks' real items and margins."""
+    suite, rng = load_suite("general"), np.random.default_rng(0)
+    suite = replace(suite, tasks=[task for task in suite.tasks if task.name in true_losses])
+    drawn = []  # For each task: the base's scores, then each trial's.
+    for task in suite.tasks:
+        (_, deviation, skewness), rises = HARMLESS[task.name], task.settings.rises
+        weights = np.array([1 if rises else len(item.endings[0].encode()) for item in task.items])
+        shape, items = (trials, len(weights)), list(map(str, range(len(weights))))
+        losses = pearson3.rvs(skewness, true_losses[task.name], deviation, shape, random_state=rng)
+        values = [np.full(len(weights), 0.5), *(0.5 - losses if rises else 0.5 + losses)]
+        blank, metric = Scores(origin="run", items=items, excerpts=items), task.settings.metric
+        drawn.append([replace(blank, series={metric: Series(v, weights)}) for v in values])
+    base, *candidates = (Run("model", "", scores) for scores in zip(*drawn, strict=True))
+    return np.mean([decide(suite, base, run).verdict == "pass" for run in candidates])
+
+
+def test_a_harmless_adapter_passes_at_least_nine_times_in_ten():
+    assert share_that_passes({name: HARMLESS[name][0] for name in TASKS}, 1000) >= 0.9
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_true_loss_of_the_margin_passes_at_most_one_time_in_twenty(name):
+    assert 0.005 < share_that_passes({name: TASKS[name]["max_drop"]}, 2000) <= 0.05
