@@ -1,9 +1,17 @@
 from .api.compare import Comparison as Comparison
 from .api.compare import compare_bases as compare_bases
+from .api.deploy import Deployment as Deployment
+from .api.deploy import ServerCheck as ServerCheck
+from .api.deploy import deploy as deploy
+from .api.deploy import verify_server as verify_server
 from .api.evaluate import Evaluation as Evaluation
 from .api.evaluate import eval_import as eval_import
 from .api.evaluate import eval_record as eval_record
 from .api.evaluate import eval_run as eval_run
+from .api.export import Export as Export
+from .api.export import export_gguf as export_gguf
+from .api.export import export_peft as export_peft
+from .api.export import export_vllm as export_vllm
 from .api.gate import GateInconclusiveError as GateInconclusiveError
 from .api.gate import GateRefusedError as GateRefusedError
 from .api.gate import gate as gate
