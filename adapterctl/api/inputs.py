@@ -9,8 +9,9 @@ from typing import TypeVar
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.api import sources
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
-from adapterctl.errors import InputError, UsageError, count, some
+from adapterctl.errors import InputError, RefusedError, UsageError, count, some
 from adapterctl.merging.contributions import Ingredient
+from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
 from adapterctl.parallel import Workers
 
 Value = TypeVar("Value")
@@ -103,3 +104,18 @@ def recorded_base(adapters: list[Adapter], workers: Workers) -> Checkpoint:
             error.lines,
             "Give its folder or Hub id with --base.",
         ) from error
+
+
+def held_by(base: Checkpoint) -> list[AdapterRecord]:
+    """The adapters that were merged into it."""
+    receipt = read_receipt(base.folder)
+    return [*receipt.inherited, *receipt.adapters] if receipt else []
+
+
+def refuse_repeat(base: Checkpoint, held: list[AdapterRecord], adapter: Adapter) -> None:
+    if any(record.fingerprint == adapter.fingerprint for record in held):
+        raise RefusedError(
+            f"{base.label} already holds {adapter.label}, says {base.folder / RECEIPT}.",
+            hint=f"It would count twice. `adapterctl unmerge {base.label} -o base` "
+            "gives back the model without it.",
+        )

@@ -6,7 +6,7 @@ from typing import Literal
 
 from adapterctl.adapters import initialisations, summary
 from adapterctl.adapters.summary import ModuleSummary
-from adapterctl.api import sources
+from adapterctl.api import sources, targets
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
@@ -36,6 +36,7 @@ class Inspection:
     mergeable: bool
     repairs: list[str]
     problems: list[str]  # What is broken, or stands in a merge's way.
+    exports: dict[str, list[str]]  # For each target of `export`, what stands in the way.
     base_fingerprint: str | None = None  # These two need a base.
     relative_sizes: dict[str, float] | None = None  # |update| / |weight|, by module.
 
@@ -54,7 +55,7 @@ def inspect(
     with io_errors(), Workers(threads) as workers:
         found = sources.read(adapter, workers, ignore_fields)
         problems = [*found.obstacles, *found.problems, *initialisations.problems(found, None)]
-        fingerprint = sizes = None
+        fingerprint = sizes = trained = None
         repairs = found.repairs
         if base is not None:
             checkpoint = open_checkpoint(base)
@@ -72,6 +73,7 @@ def inspect(
                 sizes = {module: size for step, size in found_sizes for module in step.modules}
                 repairs = plan.repairs
             repairs = [*repairs, *filter(None, [mismatch])]
+        exports = targets.verdicts(found, trained)
     return Inspection(
         adapter=found.label,
         digest=found.digest,
@@ -85,6 +87,7 @@ def inspect(
         mergeable=not problems,
         repairs=repairs,
         problems=problems,
+        exports=exports,
         base_fingerprint=fingerprint,
         relative_sizes=sizes,
     )

@@ -8,19 +8,17 @@ from typing import Literal
 
 from adapterctl.api import inputs, places, sources
 from adapterctl.checkpoints.bitsandbytes import Kind
-from adapterctl.checkpoints.checkpoint import Checkpoint, Location
+from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.sharding import parse_size
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME
 from adapterctl.errors import RefusedError, UsageError, io_errors
 from adapterctl.exporters import checkpoint as exporter
 from adapterctl.merging import choice
 from adapterctl.merging.bases import as_trained
-from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.plan import MergePlan, plan_merge
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.rounding import Retention, Rounding
 from adapterctl.merging.steps import Step
-from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
 from adapterctl.outputs.staging import check_destination, staged
 from adapterctl.parallel import Progress, Workers
 
@@ -115,7 +113,9 @@ def merge(
             workers,
             allow_base_mismatch,
         )
-        inherited = _refuse_repeats(checkpoint, ingredients)
+        inherited = inputs.held_by(checkpoint)
+        for ingredient in ingredients:
+            inputs.refuse_repeat(checkpoint, inherited, ingredient.adapter)
         trained = as_trained(checkpoint, [i.adapter for i in ingredients], flags, trust_remote_code)
         if inherited and trained.route.quantises_base and not (trained_on or dequantize):
             raise RefusedError(
@@ -136,7 +136,8 @@ def merge(
         places.remember(str(written.receipt.base.fingerprint), checkpoint.folder)
         for adapter in (adapter for adapter in job.adapters if not adapter.version):
             places.remember(adapter.digest, adapter.paths[-1])
-        result.notes.extend(sources.record_export(job.adapters, folder, written.receipt))
+        versions = [adapter.version for adapter in job.adapters]
+        result.notes.extend(sources.record_export(versions, folder, written.receipt))
         return _finished(result, job, written, folder)
 
 
@@ -144,20 +145,6 @@ def _parse_dtype(name: str) -> str:
     if found := _DTYPES.get(str(name).lower().removeprefix("torch.")):
         return found
     raise UsageError(f"The dtype must be one of {', '.join(_DTYPES)}, not {name!r}.")
-
-
-def _refuse_repeats(base: Checkpoint, ingredients: list[Ingredient]) -> list[AdapterRecord]:
-    """Returns the adapters that the base already holds."""
-    receipt = read_receipt(base.folder)
-    held = [*receipt.inherited, *receipt.adapters] if receipt else []
-    for adapter in (ingredient.adapter for ingredient in ingredients):
-        if any(record.fingerprint == adapter.fingerprint for record in held):
-            raise RefusedError(
-                f"{base.label} already holds {adapter.label}, says {base.folder / RECEIPT}.",
-                hint=f"A second merge would double it. `adapterctl unmerge {base.label} -o base` "
-                "gives back the model without it.",
-            )
-    return held
 
 
 def _action(step: Step, plan: MergePlan) -> str:

@@ -1,12 +1,12 @@
 """Find the adapters and the base that an output is to be judged against."""
 
 import tempfile
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.records import read_recorded
 from adapterctl.api import places, sources
 from adapterctl.api.unmerge import unmerge
@@ -16,7 +16,7 @@ from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient, check
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import Receipt
+from adapterctl.outputs.receipts import AdapterRecord, Receipt
 from adapterctl.parallel import Workers
 
 if TYPE_CHECKING:
@@ -24,25 +24,35 @@ if TYPE_CHECKING:
 
 
 def recorded_ingredients(folder: Path, receipt: Receipt, workers: Workers) -> list[Ingredient]:
+    return [recorded_ingredient(folder, record, workers) for record in receipt.adapters]
+
+
+def recorded_ingredient(
+    folder: Path,
+    record: AdapterRecord,
+    workers: Workers,
+    given: Mapping[str, Location] = {},
+    ignored: Collection[str] = (),
+) -> Ingredient:
+    """``given`` says where the user keeps some adapters, by digest."""
+
     def find(digest: str) -> Adapter:
         if kept := read_recorded(folder, digest, workers):
             return kept
-        place = places.last(digest)
-        if place and (found := read_adapter(place, workers)).digest == digest:
-            return found
+        if place := given.get(digest) or places.last(digest):
+            with suppress(InputError):
+                if (found := sources.read(place, workers, ignored)).digest == digest:
+                    return found
         if registered := sources.with_digest(digest, workers):
             return registered
         raise InputError(
-            f"{folder} was merged with --no-undo, so it does not hold its adapter.",
+            f"{folder} does not hold the adapter that it was made from, "
+            f"{record.version or digest[:12]}, and that has moved or changed.",
             hint="Give it with --adapter, or pass --quick.",
         )
 
-    return [
-        Ingredient(
-            find(record.digest), record.weight, find(record.initial) if record.initial else None
-        )
-        for record in receipt.adapters
-    ]
+    initial = find(record.initial) if record.initial else None
+    return Ingredient(find(record.digest), record.weight, initial)
 
 
 def recorded_base(
@@ -52,7 +62,7 @@ def recorded_base(
     found = _find_base(folder, receipt, given, workers, cleanup)
     fingerprint, scheme = fingerprint_of(found, workers), receipt.trained_on
     if fingerprint not in (receipt.base.fingerprint, receipt.restores):
-        raise RefusedError(f"{found.label} is not the base that {folder} was merged from.")
+        raise RefusedError(f"{found.label} is not the base that {folder} was made from.")
     if scheme is None or fingerprint != receipt.base.fingerprint:  # The latter is decoded already.
         return found, Quantisation(trained_on="none")
     return found, Quantisation.trained_in(scheme)

@@ -72,9 +72,9 @@ def check_base(adapter: Adapter, base: Checkpoint, allowed: bool, workers: Worke
     return matching.check(references.parse(adapter.version), base, allowed, workers)
 
 
-def record_export(adapters: Iterable[Adapter], folder: Path, receipt: Receipt) -> list[str]:
+def record_export(versions: Iterable[str | None], folder: Path, receipt: Receipt) -> list[str]:
     """Attach an output's receipt to the versions in it. Returns notes on what could not be."""
-    found = [references.parse(adapter.version) for adapter in adapters if adapter.version]
+    found = [references.parse(version) for version in versions if version]
     if not found:
         return []
     from adapterctl.api import stored

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from adapterctl.api import inputs, references
+from adapterctl.api.inquiry import Inquiry
+from adapterctl.api.targets import TARGETS
 from adapterctl.checkpoints.bitsandbytes import Kind, packed_weights
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
@@ -77,7 +79,13 @@ def verify(
         result = (
             _check_digests(path, receipt, workers) if receipt else Verification(str(path), True, 0)
         )
-        if result.passed and not quick and (given or (receipt and receipt.adapters)):
+        if result.passed and not quick and receipt and receipt.target:
+            found = Inquiry(
+                path, receipt, workers, cleanup, base, given, ignore_fields, trust_remote_code
+            )
+            findings = TARGETS[receipt.target].check(found)
+            result = replace(result, passed=not findings.problems, **asdict(findings))
+        elif result.passed and not quick and (given or (receipt and receipt.adapters)):
             output = open_checkpoint(path)
             flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
             if receipt and not (given and base):
@@ -107,7 +115,8 @@ def verify(
 
 def _check_digests(folder: Path, receipt: Receipt, workers: Workers) -> Verification:
     found = audit(folder, receipt, workers, cached=False)
-    strays = [name for name in found.extra if "/" not in name and name.endswith(_LOADED_BY_NAME)]
+    reached = [name for name in found.extra if receipt.target or "/" not in name]
+    strays = [name for name in reached if name.endswith(_LOADED_BY_NAME)]
     problems = found.faults + [f"{name} was added, and a loader would use it." for name in strays]
     checked = len(receipt.files) + len(receipt.shards)
     return Verification(str(folder), not problems, checked, problems=problems)

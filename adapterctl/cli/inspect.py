@@ -46,6 +46,10 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
     yield from result.repairs
     yield "It can't be merged:" if result.problems else "No problems found."
     yield from (f"  {problem}" for problem in condense(result.problems))
+    for target, obstacles in result.exports.items():
+        own = [obstacle for obstacle in obstacles if obstacle not in result.problems]
+        yield f"export {target}: {'no' if obstacles else 'yes'}"
+        yield from (f"  {obstacle}" for obstacle in condense(own))
 
 
 @click.command("inspect")

@@ -12,6 +12,7 @@ from adapterctl.errors import InputError
 from adapterctl.merging import terms
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.changes import Contribution
+from adapterctl.outputs.receipts import AdapterRecord
 from adapterctl.parallel import Workers
 
 
@@ -23,6 +24,18 @@ class Ingredient:
     mismatch: str | None = (
         None  # How the base differs from its registered one, if that was allowed.
     )
+
+    @property
+    def record(self) -> AdapterRecord:
+        adapter, initial = self.adapter, self.initial.digest if self.initial else None
+        return AdapterRecord(
+            adapter.digest,
+            adapter.fingerprint,
+            self.weight,
+            adapter.method,
+            initial,
+            adapter.version,
+        )
 
 
 def check(base: TrainedBase, ingredient: Ingredient) -> tuple[Binding, list[str]]:

@@ -20,6 +20,7 @@ RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
 
 Record = TypeVar("Record")
+ExportCommand = Literal["export gguf", "export onnx", "export peft", "export vllm"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"]
+    command: Literal["merge", "unmerge", "get"] | ExportCommand
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
@@ -52,9 +53,14 @@ class Receipt:
     quantized: Scheme | None = None  # The output's.
     restores: str | None = None  # The fingerprint of what the undo gives back, if there is one.
     results: dict[str, Any] = field(default_factory=dict)
-    fingerprint: str
+    fingerprint: str  # Of its tensors. An export's is of its files, as they were first written.
     shards: dict[str, str]  # File name to `fingerprints.shard_digest`.
     files: dict[str, str]  # File name to the digest of its bytes.
+
+    @property
+    def target(self) -> str | None:
+        """What it was exported for: "vllm", say. None for any other output."""
+        return self.command.partition("export ")[2] or None
 
     @property
     def records(self) -> list[str]:
@@ -135,7 +141,7 @@ def audit(folder: Path, receipt: Receipt, workers: Workers, *, cached: bool) -> 
         found[name] = fingerprints.shard_digest(shard.header, digests) if shard.header else "pickle"
     changed = sorted(name for name, digest in found.items() if digest != recorded[name])
     if (
-        not (missing or changed)
+        not (missing or changed or receipt.target)
         and fingerprints.fingerprint(tensors, digests) != receipt.fingerprint
     ):
         changed.append(RECEIPT)

@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import adapterctl
+from adapterctl.cli import options
+from adapterctl.cli.export.results import render
+from adapterctl.cli.frame import verb
+
+
+@click.command("gguf")
+@options.adapter
+@options.output
+@options.scored_model
+@options.force
+@options.trust_remote_code
+@options.threads
+@verb(render)
+def command(**arguments: Any) -> adapterctl.Export:
+    """Write a LoRA file for llama.cpp, and a Modelfile for Ollama."""
+    return adapterctl.export_gguf(**arguments)

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import adapterctl
+from adapterctl.cli import completion, options
+from adapterctl.cli.export.results import render
+from adapterctl.cli.frame import progress_bar, verb
+
+
+@click.command("vllm")
+@click.argument("adapters", nargs=-1, metavar="[ADAPTER]...", shell_complete=completion.adapters)
+@options.output
+@click.option("--alias", metavar="ALIAS", help="Take every version that holds this alias.")
+@options.tags
+@click.option("--stable-names", is_flag=True, help="Also serve each under its bare name.")
+@click.option("--include-base", is_flag=True, help="Copy the base into the bundle.")
+@click.option(
+    "--max-loras",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many adapters one batch may use. Default: all and one more, up to 8.",
+)
+@options.scored_model
+@options.force
+@options.trust_remote_code
+@options.threads
+@verb(render)
+def command(**arguments: Any) -> adapterctl.Export:
+    """Bundle adapters with a config for `vllm serve`.
+
+    --alias and --tag choose versions from the registry; with --base, only those on that base.
+    """
+    with progress_bar("Bundling", in_bytes=False) as progress:
+        return adapterctl.export_vllm(progress=progress, **arguments)
