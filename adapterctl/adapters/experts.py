@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from adapterctl.adapters.updates import LowRank, OnParameter
 from adapterctl.checkpoints.layout import Parameter
 from adapterctl.documents import Json
@@ -28,6 +30,13 @@ def split(update: OnParameter, name: str, parameter: Parameter, config: Json) ->
     if is_swapped(update, parameter, config):
         pairs = [(up.T, down.T) for down, up in pairs]
     return [LowRank(down, up, scale) for down, up in pairs]
+
+
+def join(shares: list[LowRank]) -> LowRank:
+    """The reverse of `split`, for shares of one rank and scale."""
+    up = np.stack([share.up for share in shares], axis=2)  # (out, rank, experts)
+    down = np.vstack([share.down for share in shares])
+    return LowRank(down, up.reshape(len(up), -1), shares[0].scale)
 
 
 def is_swapped(update: OnParameter, parameter: Parameter, config: Json) -> bool:

@@ -39,22 +39,47 @@ def read_files(
     if mlx.recognises(config):
         config, tensors = mlx.as_peft(config, tensors, str(path))
         settings.validate(config, str(path))
+    adapter = assemble(label, settings.without(config, ignored), tensors, _texts(found), workers)
+    return _in_folder(adapter, found, shard.stamp)
+
+
+def read_sibling(
+    like: Adapter, label: str, found: folders.Found, of_tensors: str, stamp: Stamp
+) -> Adapter:
+    """The identity of an adapter with the settings of ``like``, whose tensors the caller read.
+
+    ``stamp`` is that of its weights file before that. The result holds no tensors.
+    """
+    companions = _texts(found)
+    digest = _digest(like.config, of_tensors, companions)
+    adapter = Adapter(label, digest, of_tensors, like.method, like.config, {}, [], companions)
+    return _in_folder(replace(adapter, repairs=like.repairs), found, stamp)
+
+
+def _texts(found: folders.Found) -> dict[str, bytes]:
+    return {name: read_document(path) for name, path in found.companions.items()}
+
+
+def _in_folder(adapter: Adapter, found: folders.Found, stamp: Stamp) -> Adapter:
+    weights = found.files[found.weights]
+    if Stamp.of(weights) != stamp:
+        raise InputError(f"{weights} changed while it was being read. Is it still training?")
     model_config = read_object(found.files[files.CONFIG]) if files.CONFIG in found.files else {}
-    adapter = assemble(
-        label,
-        settings.without(config, ignored),
-        tensors,
-        {name: read_document(path) for name, path in found.companions.items()},
-        workers,
-    )
-    if Stamp.of(shard.path) != shard.stamp:
-        raise InputError(f"{shard.path} changed while it was being read. Is it still training?")
-    adapter = replace(adapter, paths=[path, shard.path], model_config=model_config)
+    paths = [found.files[folders.CONFIG], weights]
+    adapter = replace(adapter, paths=paths, model_config=model_config)
     if found.folder is None:
         return adapter
-    base = config.get("base_model_name_or_path")
+    base = adapter.config.get("base_model_name_or_path")
     training = provenance.find(found.folder, adapter.digest, model_config, base)
-    return replace(adapter, paths=[found.folder, *adapter.paths], training=training)
+    return replace(adapter, paths=[found.folder, *paths], training=training)
+
+
+def _digest(config: Json, of_tensors: str, companions: dict[str, bytes]) -> str:
+    texts = {
+        name: blake3(privacy.settings_file(name, data)).hexdigest()
+        for name, data in sorted(companions.items())
+    }
+    return digest_of([settings.identity(privacy.without_paths(config)), of_tensors, texts])
 
 
 def assemble(
@@ -86,19 +111,9 @@ def assemble(
         found, faults = entries.parse(config, tensors)
         problems += faults or checks.of_effect(found)
     of_tensors = fingerprint(tensors, digests)
-    digest = digest_of(
-        [
-            settings.identity(privacy.without_paths(config)),
-            of_tensors,
-            {
-                name: blake3(privacy.settings_file(name, data)).hexdigest()
-                for name, data in sorted(companions.items())
-            },
-        ]
-    )
     return Adapter(
         label=label,
-        digest=digest,
+        digest=_digest(config, of_tensors, companions),
         fingerprint=of_tensors,
         method=method,
         config=config,

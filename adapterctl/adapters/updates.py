@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -60,6 +60,13 @@ class LowRank:
     @property
     def rank(self) -> int:
         return len(self.down)
+
+    def folded(self, rank: int) -> "LowRank":
+        """The same update with a scale of 1, padded with zeros to ``rank``."""
+        down, up = self.down, self.up * np.float32(self.scale)
+        if more := rank - self.rank:
+            down, up = np.pad(down, ((0, more), (0, 0))), np.pad(up, ((0, 0), (0, more)))
+        return replace(self, down=down, up=up, scale=1.0, alpha=rank, keys=None)
 
     def norm(self) -> float:
         """The Frobenius norm of the update, from the factors' small Gram matrices."""

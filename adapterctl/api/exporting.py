@@ -23,6 +23,8 @@ class Draft:
 
     stage: Stage
     base: Checkpoint
+    base_record: BaseRecord
+    trained_on: Scheme | None
     inherited: list[AdapterRecord]
     settings: Json = field(default_factory=dict)  # These two go in the receipt: no paths.
     results: Json = field(default_factory=dict)
@@ -55,12 +57,13 @@ def exporting(
 ) -> Iterator[Draft]:
     """Publish what the block writes to the draft's stage, unless it raises."""
     with staged(output, [*base.paths, *read_from], needed, force) as stage, workers.stopping():
-        yield (draft := Draft(stage, base, inputs.held_by(base)))
-        digests, hub = _digests(stage, workers), base.repository
-        fingerprint = fingerprint_of(base, workers)
+        fingerprint, hub = fingerprint_of(base, workers), base.repository
+        record = BaseRecord(fingerprint, *((hub.name, hub.revision) if hub else ()))
+        yield (draft := Draft(stage, base, record, trained_on, inputs.held_by(base)))
+        digests = _digests(stage, workers)
         draft.receipt = receipt = Receipt(
             command=command,
-            base=BaseRecord(fingerprint, *((hub.name, hub.revision) if hub else ())),
+            base=record,
             adapters=draft.adapters,
             inherited=draft.inherited,
             settings=draft.settings,

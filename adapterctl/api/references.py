@@ -13,6 +13,7 @@ from adapterctl.api.unmerge import unmerge
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, RefusedError, some
+from adapterctl.exporters.vllm import bundle
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient, check
 from adapterctl.merging.quantised.route import Quantisation
@@ -74,7 +75,8 @@ def _find_base(
     wanted = receipt.base
     if given is not None:
         return open_checkpoint(given)
-    if place := places.last(str(wanted.fingerprint)):
+    included = folder / bundle.BASE if receipt.settings.get("include_base") else None
+    for place in filter(None, (included, places.last(str(wanted.fingerprint)))):
         with suppress(InputError):
             if fingerprint_of(found := open_checkpoint(place), workers) == wanted.fingerprint:
                 return found
@@ -84,7 +86,7 @@ def _find_base(
     if wanted.repository:
         return open_checkpoint(f"{wanted.repository}@{wanted.revision}")
     raise InputError(
-        f"{folder} has no undo data, and its base has moved.",
+        f"{folder} does not hold its base, and that has moved.",
         hint="Give it with --base.",
     )
 

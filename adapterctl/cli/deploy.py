@@ -7,13 +7,19 @@ import click
 
 import adapterctl
 from adapterctl.cli import options
-from adapterctl.cli.frame import table, verb
+from adapterctl.cli.frame import verb
+from adapterctl.cli.verify import render_server_check
+from adapterctl.errors import some
 
 
-def _render(result: adapterctl.Deployment) -> Iterator[str]:
-    yield f"{result.server} serves {result.folder}."
-    rows = {"loaded": result.loaded, "kept": result.kept, "unloaded": result.unloaded}
-    yield from table([(what, ", ".join(names)) for what, names in rows.items() if names])
+def _render(result: adapterctl.Deployment | adapterctl.ServerCheck) -> Iterator[str]:
+    if isinstance(result, adapterctl.ServerCheck):
+        yield from render_server_check(result)
+        yield "The server is as it was."
+        return
+    yield from render_server_check(result.check)
+    changes = {"Loaded": result.loaded, "Kept": result.kept, "Unloaded": result.unloaded}
+    yield from (f"{what} {some(names, 20)}." for what, names in changes.items() if names)
 
 
 @click.command("deploy")
@@ -22,7 +28,6 @@ def _render(result: adapterctl.Deployment) -> Iterator[str]:
 @click.option("--replace", metavar="FILE", help="The lock file of the bundle to unload afterwards.")
 @click.option("--server-path", metavar="DIR", help="Where the server sees DIR. Default: as here.")
 @options.base
-@options.device
 @options.trust_remote_code
 @options.threads
 @verb(_render)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,11 +10,28 @@ from adapterctl.cli import completion, options
 from adapterctl.cli.frame import figure, progress_bar, table, verb
 from adapterctl.errors import UsageError, count
 
+if TYPE_CHECKING:
+    Result = adapterctl.Verification | adapterctl.Comparison | adapterctl.ServerCheck
 
-def _render(result: adapterctl.Verification | adapterctl.Comparison) -> Iterator[str]:
+_WITH_SERVER = ("folder", "base", "trust_remote_code", "threads")
+
+
+def _render(result: Result) -> Iterator[str]:
     if isinstance(result, adapterctl.Verification):
         return _render_verdict(result)
+    if isinstance(result, adapterctl.ServerCheck):
+        return render_server_check(result)
     return _render_comparison(result)
+
+
+def render_server_check(result: adapterctl.ServerCheck) -> Iterator[str]:
+    yield f"{result.folder} {'passed' if result.passed else 'did not pass'} on {result.server}."
+    rows = [
+        (n.name, n.verdict, *(figure(nats, ".2g") for nats in (n.effect, n.gap, n.limit)))
+        for n in result.names
+    ]
+    yield from table([("name", "verdict", "effect", "gap", "limit"), *rows])
+    yield from result.notes
 
 
 def _render_comparison(result: adapterctl.Comparison) -> Iterator[str]:
@@ -60,6 +77,7 @@ def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
     is_flag=True,
     help="Measure each way of merging a QLoRA adapter, and recommend one. DIR may be the adapter.",
 )
+@click.option("--server", metavar="URL", help="Prove that this vLLM server serves the bundle DIR.")
 @click.option("--data", metavar="FILE", help="For --compare-bases: the task's rows, as JSON Lines.")
 @options.base
 @options.trained_on
@@ -72,10 +90,16 @@ def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
 @options.trust_remote_code
 @options.threads
 @verb(_render)
-def command(
-    compare_bases: bool, data: str | None, **arguments: Any
-) -> adapterctl.Verification | adapterctl.Comparison:
-    """Check an output against its receipt and the attached adapter."""
+def command(compare_bases: bool, data: str | None, server: str | None, **arguments: Any) -> Result:
+    """Check an output against its receipt and the attached adapter.
+
+    If a --server needs an API key, put it in VLLM_API_KEY.
+    """
+    if server is not None:
+        wanted = {name: arguments.pop(name) for name in _WITH_SERVER}
+        if compare_bases or data or any(arguments.values()):
+            raise UsageError("--server goes only with --base, --trust-remote-code and --threads.")
+        return adapterctl.verify_server(server=server, **wanted)
     if compare_bases:
         unused = [arguments.pop(n) for n in ("quick", "adapters", "weights", "initial_adapter")]
         if any(unused):

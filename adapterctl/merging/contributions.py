@@ -7,7 +7,8 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding, Bound, bind
 from adapterctl.adapters.updates import LowRank
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.tensors import Float32Array
+from adapterctl.checkpoints.layout import Layout, Place
+from adapterctl.checkpoints.tensors import Float32Array, Tensor
 from adapterctl.errors import InputError
 from adapterctl.merging import terms
 from adapterctl.merging.bases import TrainedBase
@@ -63,8 +64,8 @@ def contribute(
 
         problems += peft_layers.unknown_fields(adapter.config)
         layers = peft_layers.PeftLayers(binding)
-    if not problems and initialisations.alters_base(adapter):
-        binding = _as_plain(base.weights, binding, ingredient.initial, workers)
+    if not problems:
+        binding = as_plain(base.weights, binding, ingredient.initial, workers)
     return Contribution(binding, ingredient.weight, layers), problems
 
 
@@ -80,14 +81,23 @@ def _blind_ties(base: Checkpoint, binding: Binding) -> list[str]:
     ]
 
 
-def _as_plain(
-    base: Checkpoint, binding: Binding, initial: Adapter | None, workers: Workers
-) -> Binding:
-    adapter, layout = binding.adapter, binding.layout
+def stored_at(base: Checkpoint, layout: Layout) -> dict[Place, Tensor]:
+    """The base's tensors by their places, a tied one under each of its names."""
     stored = {layout.places[name]: t for name, t in base.tensors.items() if name in layout.places}
     for alias, source in layout.ties.items():
         if (place := layout.place(alias)) and (origin := layout.place(source)) in stored:
             stored.setdefault(place, stored[origin])
+    return stored
+
+
+def as_plain(
+    base: Checkpoint, binding: Binding, initial: Adapter | None, workers: Workers
+) -> Binding:
+    """The same adapter as updates of the original base, where training altered that."""
+    adapter = binding.adapter
+    if not initialisations.alters_base(adapter):
+        return binding
+    stored = stored_at(base, binding.layout)
 
     def convert(bound: Bound) -> Bound:
         update = bound.update

@@ -13,6 +13,12 @@ from adapterctl.cli.frame import verb
 @click.command("gguf")
 @options.adapter
 @options.output
+@click.option(
+    "--ollama-base",
+    default="./base.gguf",
+    metavar="MODEL",
+    help="The Modelfile's FROM: the base's name in Ollama, or its file. Default: ./base.gguf.",
+)
 @options.scored_model
 @options.force
 @options.trust_remote_code

@@ -18,6 +18,11 @@ from adapterctl.cli.frame import progress_bar, verb
 @click.option("--stable-names", is_flag=True, help="Also serve each under its bare name.")
 @click.option("--include-base", is_flag=True, help="Copy the base into the bundle.")
 @click.option(
+    "--with-probes",
+    is_flag=True,
+    help="Run each adapter now, so that `verify --server` and `deploy` need no base later.",
+)
+@click.option(
     "--max-loras",
     type=click.IntRange(min=1),
     metavar="N",

@@ -1,0 +1,171 @@
+"""Write a bundle's adapters: several at a time, each as soon as it is read."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from blake3 import blake3
+
+from adapterctl.adapters import folders
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.reading import read_files, read_sibling
+from adapterctl.api.preparing import Preparer
+from adapterctl.api.selection import Candidate
+from adapterctl.checkpoints.bitsandbytes import Scheme
+from adapterctl.checkpoints.checkpoint import Stamp
+from adapterctl.documents import Json, digest_of, render
+from adapterctl.errors import AdapterctlError, InputError, RefusedError, count, some
+from adapterctl.exporters import peft, recipes
+from adapterctl.exporters.recipes import Recipe
+from adapterctl.exporters.vllm import bundle, rules, tokenizers
+from adapterctl.exporters.vllm.tokenizers import Difference
+from adapterctl.merging.contributions import Ingredient
+from adapterctl.outputs.staging import Stage
+from adapterctl.parallel import Job, Progress, Result, Workers
+
+_MOST_RECIPES = 32  # Bounds the memory of a bundle in which no two adapters are alike.
+
+
+class Inline(Workers):
+    """For a job on a worker thread, which would wait for ever on jobs queued behind it."""
+
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+        return map(work, jobs)
+
+
+@dataclass(frozen=True, slots=True)
+class _Form:
+    """What adapters of one shape and settings come out as."""
+
+    config: Json
+    dtype: str
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    candidate: Candidate
+    ingredient: Ingredient  # Without its tensors.
+    draft: str  # Its folder in the stage. Its name may depend on its digest, so that comes last.
+    rank: int
+    dtype: str
+    trained_on: Scheme | None
+    tokenizer: Difference
+    notes: list[str]
+
+
+def read(candidate: Candidate, preparer: Preparer) -> Adapter:
+    found, stamp = _fetch(candidate, preparer)
+    return stamp(read_files(candidate.label, found, preparer.workers, preparer.ignore_fields))
+
+
+def _fetch(
+    candidate: Candidate, preparer: Preparer
+) -> tuple[folders.Found, Callable[[Adapter], Adapter]]:
+    """Its files, and a function that adds what the registry knows of it."""
+    if isinstance(candidate.source, folders.Found):
+        return candidate.source, lambda adapter: adapter
+    from adapterctl.api import stored
+
+    version = candidate.source.fetch(preparer.workers)
+    return version.found, lambda adapter: stored.as_version(adapter, version)
+
+
+class Bundler:
+    def __init__(self, preparer: Preparer, stage: Stage, base_fields: Json) -> None:
+        self._preparer, self._stage, self._base_fields = preparer, stage, base_fields
+        self._recipes: dict[str | None, tuple[Recipe, Adapter, _Form]] = {}
+        self._drafts: list[str] = []
+
+    def write(
+        self, candidates: list[Candidate], workers: Workers, progress: Progress | None
+    ) -> list[Written]:
+        """Raises one error for all that can't be served."""
+        written, failures = [], []
+        for done, outcome in enumerate(workers.map(self._attempt, enumerate(candidates)), 1):
+            (written if isinstance(outcome, Written) else failures).append(outcome)
+            if progress:
+                progress(done, len(candidates))
+        if failures:
+            gravest = max(failures, key=lambda failure: failure.exit_code)
+            summary = f"{len(failures):,} of {count(len(candidates), 'adapter')} can't be bundled."
+            lines = [line for failure in failures for line in failure.lines]
+            raise gravest if len(candidates) == 1 else type(gravest)(summary, lines)
+        _require_one_quantisation(written)
+        return written
+
+    def name(self, written: list[Written], names: list[str]) -> None:
+        """Move each adapter's folder to its name, and clear the abandoned ones away."""
+        stage = self._stage
+        stage.disk.finish()
+        for item, name in zip(written, names, strict=True):
+            (stage.folder / item.draft).rename(stage.folder / name)
+            for file in (folders.CONFIG, peft.WEIGHTS):
+                stage.digests[f"{name}/{file}"] = stage.digests.pop(f"{item.draft}/{file}")
+        for draft in self._drafts:
+            shutil.rmtree(stage.folder / draft)
+            del stage.digests[f"{draft}/{peft.WEIGHTS}"]
+
+    def _attempt(self, job: tuple[int, Candidate]) -> Written | AdapterctlError:
+        try:
+            return self._one(f"{bundle.ADAPTERS}/.{job[0]}", job[1])
+        except (InputError, RefusedError) as error:
+            return type(error)(error.summary, error.problems, error.hint)  # No frames, no tensors.
+
+    def _one(self, draft: str, candidate: Candidate) -> Written:
+        preparer, label = self._preparer, candidate.label
+        found, as_version = _fetch(candidate, preparer)
+        pin = (
+            None if isinstance(candidate.source, folders.Found) else candidate.source.draft.pin.key
+        )
+        shape, weights = recipes.shape_of(found), found.files[found.weights]
+        if known := self._recipes.get(shape):
+            (recipe, like, form), stamp = known, Stamp.of(weights)
+            if fingerprint := recipe.follow(weights, self._stage, f"{draft}/{peft.WEIGHTS}"):
+                self._stage.put(f"{draft}/{folders.CONFIG}", render(form.config))
+                adapter = as_version(read_sibling(like, label, found, fingerprint, stamp))
+                return self._checked(candidate, preparer.ingredient(adapter, pin), draft, form)
+            self._drafts.append(draft)
+            draft += "-again"
+        saved = read_files(label, found, preparer.workers, preparer.ignore_fields)
+        preparer.admit(adapter := as_version(saved))
+        ingredient = preparer.ingredient(adapter, pin)
+        binding = rules.as_served(preparer.binding(ingredient, rules.obstacles))
+        clean = peft.clean(binding, self._base_fields)
+        for name, content in clean.files().items():
+            self._stage.put(f"{draft}/{name}", content)
+        form = _Form(clean.config, clean.dtype, [*adapter.repairs, *binding.repairs])
+        wanted = shape and len(self._recipes) < _MOST_RECIPES
+        if wanted and (learnt := Recipe.learn(weights, clean)):
+            self._recipes[shape] = (learnt, _emptied(saved), form)
+        return self._checked(candidate, ingredient, draft, form)
+
+    def _checked(
+        self, candidate: Candidate, ingredient: Ingredient, draft: str, form: _Form
+    ) -> Written:
+        """The checks that depend on more than its tensors' shapes and its settings."""
+        preparer, adapter = self._preparer, ingredient.adapter
+        route, base = preparer.route(adapter), preparer.checkpoint(adapter)
+        texts = digest_of({name: blake3(data).hexdigest() for name, data in adapter.files.items()})
+        tokenizer = preparer.once(texts, lambda: tokenizers.difference(base, adapter))
+        if found := rules.base_obstacles(adapter, route, tokenizer):
+            raise RefusedError(f"Can't export {adapter.label}.", found)
+        ingredient = replace(ingredient, adapter=_emptied(adapter))
+        made = (form.config["r"], form.dtype, route.trained_on, tokenizer, form.notes)
+        return Written(candidate, ingredient, draft, *made)
+
+
+def _emptied(adapter: Adapter) -> Adapter:
+    return replace(adapter, tensors={}, entries=[], files={}, model_config={})
+
+
+def _require_one_quantisation(written: list[Written]) -> None:
+    groups: dict[str, list[str]] = {}
+    for item in written:
+        groups.setdefault(str(item.trained_on or "16 bits"), []).append(item.candidate.label)
+    if len(groups) > 1:
+        raise RefusedError(
+            "One server has one base, and these adapters' bases were quantised differently.",
+            [f"{scheme}: {some(labels)}." for scheme, labels in groups.items()],
+            "Make a bundle for each, or choose one form for all with --trained-on.",
+        )

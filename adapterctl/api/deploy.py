@@ -1,0 +1,166 @@
+"""The ``deploy`` verb, and ``verify --server``."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterctl.api import expectations
+from adapterctl.api.inquiry import Inquiry
+from adapterctl.checkpoints.checkpoint import Location
+from adapterctl.errors import InconclusiveError, InputError, RefusedError, io_errors, some
+from adapterctl.exporters.vllm import bundle
+from adapterctl.exporters.vllm.bundle import Lock
+from adapterctl.outputs.receipts import audit, read_receipt
+from adapterctl.parallel import Workers
+from adapterctl.serving.changes import Changes, changing
+from adapterctl.serving.client import Server, connect
+from adapterctl.serving.proof import Expectations, NameCheck, Prover
+
+
+@dataclass(frozen=True, slots=True)
+class ServerCheck:
+    folder: str
+    server: str
+    passed: bool
+    noise: float  # How far the server's base is from the bundle's, in nats for each token.
+    names: list[NameCheck]
+    problems: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    folder: str
+    server: str
+    loaded: list[str]
+    kept: list[str]
+    unloaded: list[str]
+    check: ServerCheck
+
+
+class ServerRefusedError(RefusedError):
+    """A name does not answer as its adapter. ``result`` has the figures."""
+
+    def __init__(self, result: ServerCheck) -> None:
+        super().__init__(f"{result.server} does not serve {result.folder}.", result.problems)
+        self.result = result
+
+
+class ServerInconclusiveError(InconclusiveError):
+    """An adapter is too faint to prove. ``result`` has the figures."""
+
+    def __init__(self, result: ServerCheck) -> None:
+        super().__init__(f"Can't tell if {result.server} serves {result.folder}.", result.problems)
+        self.result = result
+
+
+def verify_server(
+    folder: Location,
+    server: str,
+    *,
+    base: Location | None = None,
+    trust_remote_code: bool = False,
+    threads: int | None = None,
+) -> ServerCheck:
+    """Prove that each of a bundle's names answers as its own adapter. It changes nothing.
+
+    Raises `RefusedError` or `InconclusiveError`, with the `ServerCheck` as its ``result``.
+    """
+    with _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected):
+        prover = Prover(live, live.models().base, expected)
+        checks = [prover.check(name, a.name) for a in lock.adapters for name in a.names]
+        return _conclude(path, live, prover, checks)
+
+
+def deploy(
+    folder: Location,
+    server: str,
+    *,
+    replace: Location | None = None,
+    server_path: str | None = None,
+    base: Location | None = None,
+    trust_remote_code: bool = False,
+    threads: int | None = None,
+) -> Deployment:
+    """Load a bundle's adapters, prove them, and only then unload those of the lock ``replace``.
+
+    On any failure, what was done is undone. ``server_path`` is where the server sees the bundle.
+    """
+    with io_errors():
+        earlier = [] if replace is None else bundle.read_lock(Path(replace).expanduser()).adapters
+    retired = [name for served in earlier for name in served.names]
+    with (
+        _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected),
+        changing(live) as changes,
+    ):
+        root, present = (server_path or str(path.absolute())).rstrip("/"), changes.before.adapters
+        prover = Prover(live, changes.before.base, expected)
+        # A stable name takes live traffic, so it moves only to an adapter that is proven.
+        versioned = {served.name: served for served in lock.adapters}
+        stable = {served.stable_name: served for served in lock.adapters if served.stable_name}
+        moving = _moving(stable, changes, prover, retired)
+        loaded, checks = [], []
+        for names in (versioned, stable):
+            for name, served in names.items():
+                if name in moving or name not in present:
+                    changes.point(name, f"{root}/{served.folder}")
+                    loaded.append(name)
+                checks.append(prover.check(name, served.name))
+            check = _conclude(path, live, prover, checks)
+        current = versioned | stable
+        for name in (unloaded := [n for n in retired if n in present and n not in current]):
+            changes.remove(name)
+    kept = [name for name in current if name not in loaded]
+    return Deployment(str(path), live.address, loaded, kept, unloaded, check)
+
+
+def _moving(
+    stable: dict[str, bundle.Served], changes: Changes, prover: Prover, retired: list[str]
+) -> set[str]:
+    """The stable names that are loaded now, and from some other adapter than the bundle's."""
+    paths = changes.before.adapters
+    moving = {
+        name
+        for name, served in stable.items()
+        if name in paths
+        if Path(paths[name]).name != served.name or prover.check(name, served.name).problem
+    }
+    if taken := sorted(moving.difference(retired)):
+        raise RefusedError(
+            f"The server has other adapters under {some(taken)}.",
+            hint="To take those names over, give the lock file that has them as --replace.",
+        )
+    return moving
+
+
+@contextmanager
+def _opened(
+    folder: Location, url: str, base: Location | None, trust_remote_code: bool, threads: int | None
+) -> Iterator[tuple[Path, Lock, Server, Expectations]]:
+    path = Path(folder).expanduser()
+    with connect(url) as server:
+        with io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
+            if (receipt := read_receipt(path)) is None or receipt.target != "vllm":
+                raise InputError(f"{path} is not a bundle.", hint="`export vllm` writes one.")
+            server.models()  # A wrong address or key shows before any long work.
+            audit(path, receipt, workers, cached=False).require_intact(
+                path, "Export it again. To change a setting, pass it to start.sh."
+            )
+            lock = bundle.read_lock(path)
+            inquiry = Inquiry(
+                path, receipt, workers, cleanup, base, trust_remote_code=trust_remote_code
+            )
+            expected = expectations.find(inquiry, lock)
+        yield path, lock, server, expected
+
+
+def _conclude(folder: Path, server: Server, prover: Prover, checks: list[NameCheck]) -> ServerCheck:
+    problems = [check.problem for check in checks if check.problem]
+    figures = (not problems, prover.noise, list(checks), problems, prover.notes(checks))
+    result = ServerCheck(str(folder), server.address, *figures)
+    if any(check.verdict == "refuse" for check in checks):
+        raise ServerRefusedError(result)
+    if problems:
+        raise ServerInconclusiveError(result)
+    return result

@@ -1,0 +1,108 @@
+"""Take adapters, one at a time, to the point where an exporter can write them."""
+
+import threading
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.binding import Binding
+from adapterctl.api import inputs, sources
+from adapterctl.checkpoints.bitsandbytes import Kind
+from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.checkpoints.fingerprints import fingerprint_of
+from adapterctl.errors import InputError, RefusedError
+from adapterctl.exporters import plain
+from adapterctl.merging import contributions
+from adapterctl.merging.bases import TrainedBase, as_trained
+from adapterctl.merging.contributions import Ingredient
+from adapterctl.merging.quantised import route
+from adapterctl.merging.quantised.route import Quantisation, Route
+from adapterctl.parallel import Workers
+
+Value = TypeVar("Value")
+Obstacles = Callable[[Adapter, Binding | None], list[str]]
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """Whatever depends only on the base is worked out once. Any thread may call it."""
+
+    workers: Workers
+    trust_remote_code: bool = False
+    base: Location | None = None
+    trained_on: Kind | Literal["none"] | None = None
+    block_size: int | None = None
+    double_quant: bool | None = None
+    initial_adapter: Location | None = None
+    ignore_fields: Collection[str] = ()
+    allow_base_mismatch: bool = False
+    _known: dict[Hashable, Any] = field(default_factory=dict)
+    _lock: Any = field(default_factory=threading.RLock)
+
+    def once(self, key: Hashable, work: Callable[[], Value]) -> Value:
+        with self._lock:
+            if key not in self._known:
+                self._known[key] = work()
+            found: Value = self._known[key]
+            return found
+
+    def checkpoint(self, first: Adapter) -> Checkpoint:
+        """The base that was given, or else that of the first adapter to ask."""
+        if (given := self.base) is not None:
+            return self.once("base", lambda: open_checkpoint(given))
+        return self.once("base", lambda: inputs.recorded_base([first], self.workers))
+
+    def admit(self, adapter: Adapter) -> None:
+        """The refusals that need no base."""
+        if adapter.problems:
+            raise InputError(f"Can't use {adapter.label}.", adapter.problems)
+        if found := plain.method_obstacles(adapter):
+            raise RefusedError(f"Can't export {adapter.label}.", found)
+
+    def ingredient(self, adapter: Adapter, pin: str | None = None) -> Ingredient:
+        """``pin`` is the registry's key for its base, which spares checking that base twice."""
+        base, initial = self.checkpoint(adapter), self.initial_adapter
+        mismatch = self.once(("same", pin or adapter.base), lambda: self._compare(adapter, base))
+        start = None if initial is None else sources.read(initial, self.workers, self.ignore_fields)
+        return Ingredient(adapter, 1.0, start, mismatch)
+
+    def _compare(self, adapter: Adapter, base: Checkpoint) -> str | None:
+        if adapter.version:
+            return sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
+        if self.base is None and adapter.base != base.label:
+            own = inputs.recorded_base([adapter], self.workers)
+            if fingerprint_of(own, self.workers) != fingerprint_of(base, self.workers):
+                raise RefusedError(
+                    f"{adapter.label} was trained on {own.label}, and the first adapter on "
+                    f"{base.label}, which has other weights.",
+                    hint="Make a bundle for each base.",
+                )
+        return None
+
+    @property
+    def _flags(self) -> Quantisation:
+        return Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
+
+    def route(self, adapter: Adapter) -> Route:
+        base = self.checkpoint(adapter)
+        key = ("route", adapter.training)
+        return self.once(key, lambda: route.choose(base, [adapter], self._flags))
+
+    def binding(self, ingredient: Ingredient, obstacles: Obstacles) -> Binding:
+        """Its updates of the original base. Raises unless the target takes them all."""
+        adapter = ingredient.adapter
+        trained = self._trained(adapter)
+        binding, problems = plain.reduced(trained, ingredient)
+        if problems:
+            raise InputError(f"Can't attach {adapter.label} to {trained.stored.label}.", problems)
+        if found := obstacles(adapter, binding):
+            raise RefusedError(f"Can't export {adapter.label}.", found)
+        return contributions.as_plain(trained.weights, binding, ingredient.initial, self.workers)
+
+    def _trained(self, adapter: Adapter) -> TrainedBase:
+        base, targets = self.checkpoint(adapter), frozenset(e.target for e in adapter.entries)
+        return self.once(
+            ("layout", adapter.role, adapter.training, targets),
+            lambda: as_trained(base, [adapter], self._flags, self.trust_remote_code),
+        )

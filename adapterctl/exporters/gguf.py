@@ -1,0 +1,153 @@
+"""A LoRA file for llama.cpp, and a Modelfile for Ollama."""
+
+import re
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from adapterctl.adapters import checks
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.binding import Binding
+from adapterctl.adapters.updates import LowRank
+from adapterctl.checkpoints.layout import Layout
+from adapterctl.checkpoints.tensors import Float32Array, Tensor
+from adapterctl.documents import Json
+from adapterctl.errors import InputError, UsageError, count, install_hint, some
+from adapterctl.exporters import plain
+
+FILE, MODELFILE = "adapter.gguf", "Modelfile"
+DEFAULT_FROM = "./base.gguf"
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "GemmaForCausalLM": "gemma",
+    "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3",
+    "Gemma3ForConditionalGeneration": "gemma3",  # Its language model.
+    "Phi3ForCausalLM": "phi3",
+}
+
+_IN_BLOCK = {
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "qkv")},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    "mlp.gate_up_proj": "ffn_up",
+}
+_ENDS = {"model.embed_tokens": "token_embd", "lm_head": "output"}
+_BLOCK = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.(.+)")
+_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+
+
+def _name(module: str, layout: Layout) -> str | None:
+    """What llama.cpp calls a module's weight, if it can apply LoRA to it."""
+    if module in _ENDS:
+        # Tied, the two are one tensor there, and an update of either would fall on both.
+        return None if layout.ties else f"{_ENDS[module]}.weight"
+    found = _BLOCK.fullmatch(module)
+    return (
+        f"blk.{found[1]}.{_IN_BLOCK[found[2]]}.weight" if found and found[2] in _IN_BLOCK else None
+    )
+
+
+def obstacles(adapter: Adapter, binding: Binding | None) -> list[str]:
+    if found := plain.method_obstacles(adapter):
+        return found
+    found = plain.beyond_factors(adapter, binding)
+    if adapter.role.task not in (None, "CAUSAL_LM"):
+        found.append(f"Its task is {adapter.role.task}, not that of a causal language model.")
+    elif binding and binding.layout.architecture not in ARCHITECTURES:
+        found.append(
+            f"{binding.layout.architecture or 'Its base'} is not a dense model of the Llama, "
+            "Mistral, Qwen, Gemma or Phi-3 families."
+        )
+    elif binding and (
+        lost := [
+            bound.place.module
+            for bound in binding.bound
+            if isinstance(bound.update, LowRank) and checks.changes_something(bound.entry)
+            if _name(bound.place.module, binding.layout) is None
+        ]
+    ):
+        found.append(f"llama.cpp can't update {count(len(lost), 'module')}: {some(lost)}.")
+    return plain.with_way_out(adapter, found)
+
+
+def library() -> ModuleType:
+    try:
+        import gguf
+    except ImportError as error:
+        raise InputError("GGUF needs the gguf library.", hint=install_hint("gguf")) from error
+    return gguf
+
+
+def _row_order(architecture: str, name: str, rows: int, config: Json) -> np.ndarray | slice:
+    """llama.cpp's Llama rotates neighbouring rows together, where transformers pairs each row
+    with the one half a head further on."""
+    field = _HEADS.get(name.split(".")[-2])
+    if architecture != "llama" or field is None:
+        return slice(None)
+    heads = config.get(field) or config["num_attention_heads"]
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def write(path: Path, binding: Binding, config: Json) -> int:
+    """Returns the rank. ``config`` is the base's."""
+    gguf, architecture = library(), ARCHITECTURES[str(binding.layout.architecture)]
+    updates = {
+        name: bound.update
+        for bound in binding.bound
+        if isinstance(bound.update, LowRank) and (name := _name(bound.place.module, binding.layout))
+    }
+    rank = max(update.rank for update in updates.values())
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)  # It divides this by the rank.
+    for name, update in sorted(updates.items()):
+        folded = update.folded(rank)
+        down = folded.down.T if update.on_embedding else folded.down  # A token is a row there.
+        up = folded.up[_row_order(architecture, name, len(folded.up), config)]
+        writer.add_tensor(f"{name}.lora_a", np.ascontiguousarray(down))
+        writer.add_tensor(f"{name}.lora_b", np.ascontiguousarray(up))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+    return rank
+
+
+def read(path: Path, layout: Layout, config: Json) -> tuple[Json, dict[str, Tensor]]:
+    """The config and tensors of the PEFT adapter that a file from `write` amounts to."""
+    gguf, architecture = library(), ARCHITECTURES[str(layout.architecture)]
+    reader = gguf.GGUFReader(path)
+    stored: dict[str, Float32Array] = {t.name: np.array(t.data) for t in reader.tensors}
+    tensors, rank = {}, 0
+    for module in (name.removesuffix(".weight") for name in layout.parameters):
+        if f"{(name := _name(module, layout))}.lora_a" not in stored:
+            continue
+        down, rotated = stored[f"{name}.lora_a"], stored[f"{name}.lora_b"]
+        up, rank = np.empty_like(rotated), rotated.shape[1]
+        up[_row_order(architecture, str(name), len(up), config)] = rotated
+        pair = {"lora_A.weight": down, "lora_B.weight": up}
+        if name == "token_embd.weight":
+            pair = {"lora_embedding_A": down.T, "lora_embedding_B": up}
+        tensors |= {f"{module}.{key}": Tensor.of(values) for key, values in pair.items()}
+    alpha = reader.fields[gguf.Keys.Adapter.LORA_ALPHA].contents()
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha}, tensors
+
+
+def modelfile(source: str) -> bytes:
+    """``source`` is the base as Ollama knows it."""
+    if not re.fullmatch(r"[\w./~][\w./:@~+-]*", source):
+        raise UsageError(
+            f"{source[:80]!r} can't follow FROM in a Modelfile.",
+            hint="Give a model's name in Ollama, or a path with no spaces or quotes.",
+        )
+    comment = "# FROM must be the model that the adapter was trained on."
+    return f"{comment}\nFROM {source}\nADAPTER ./{FILE}\n".encode()

@@ -1,0 +1,1 @@
+"""A folder that `vllm serve` starts from: many adapters, one base."""

@@ -1,0 +1,1 @@
+"""Talk to a live vLLM server: prove what it serves, and change that."""
