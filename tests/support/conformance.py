@@ -25,16 +25,19 @@ class Conformance:
         raise NotImplementedError
 
     @pytest.fixture(scope="class")
-    def base(self, tiny):
+    @classmethod
+    def base(cls, tiny):
         return tiny("llama")
 
     @pytest.fixture(scope="class")
-    def source(self, base, tmp_path_factory):
+    @classmethod
+    def source(cls, base, tmp_path_factory):
         return base.train(tmp_path_factory.mktemp("source") / "run").folder
 
     @pytest.fixture(scope="class")
-    def exported(self, source, tmp_path_factory):
-        self.export(source, output := tmp_path_factory.mktemp("exported") / "out")
+    @classmethod
+    def exported(cls, source, tmp_path_factory):
+        cls().export(source, output := tmp_path_factory.mktemp("exported") / "out")
         return output
 
     def test_a_failure_leaves_the_earlier_output_and_no_debris(
