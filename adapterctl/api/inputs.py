@@ -33,7 +33,7 @@ def open_inputs(
     allow_base_mismatch: bool = False,
 ) -> tuple[list[Ingredient], Checkpoint]:
     """Open everything, and raise one error for all that can't be."""
-    _check_counts(references, weights, initial)
+    check_counts(references, weights, initial)
     failures: list[InputError] = []
 
     def attempt(action: Callable[[Location], Value], location: Location | None) -> Value | None:
@@ -67,7 +67,7 @@ def open_inputs(
     return [Ingredient(a, float(weight), found[-1], note) for a, weight, note in each], checkpoint
 
 
-def _check_counts(
+def check_counts(
     references: list[Location], weights: Sequence[float] | None, initial: Location | None
 ) -> None:
     if not references:

@@ -15,6 +15,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding, Bound
 from adapterctl.adapters.entries import BASE_LAYER
 from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.stacking import whole
 from adapterctl.adapters.updates import LowRank, OnParameter, Replacement, Rows, Shift
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Parameter
@@ -66,8 +67,11 @@ def base_fields(base: Checkpoint) -> Json:
     return {"base_model_name_or_path": str(base.folder.absolute()), "revision": None}
 
 
-def clean(binding: Binding, base: Json) -> Clean:
-    """``binding`` holds updates of the original base. ``base`` is as `base_fields` gives it."""
+def clean(binding: Binding, base: Json, *, padded: bool = True) -> Clean:
+    """``binding`` holds updates of the original base. ``base`` is as `base_fields` gives it.
+
+    Unless ``padded``, each layer keeps its own rank, and its own alpha to match.
+    """
     adapter = binding.adapter
     modules, fused = _factors(binding)
     shares = [*modules.values(), *(share for found in fused.values() for share in found)]
@@ -83,12 +87,19 @@ def clean(binding: Binding, base: Json) -> Clean:
         "target_modules": _selection(binding, list(modules)),
         "bias": "none",
     }
+    ranks = {name: rank if padded else max(update.rank, 1) for name, update in modules.items()}
+    widest = max([1, *(share.rank for found in fused.values() for share in found)])
+    ranks |= dict.fromkeys(fused, rank if padded else widest)
+    if own := {
+        n if n in fused else n.removesuffix(".weight"): r for n, r in ranks.items() if r < rank
+    }:
+        config |= {"rank_pattern": own, "alpha_pattern": own}
     result = Clean(config, _dtype(adapter, shares))
     with np.errstate(over="ignore"):  # `_put` refuses the result.
         for name, update in modules.items():
-            _put_module(result, binding, name, update)
+            _put_module(result, binding, name, update, ranks[name])
         for name, found in fused.items():
-            joined = experts.join([share.folded(rank) for share in found])
+            joined = experts.join([share.folded(ranks[name]) for share in found])
             _put_factors(result, _wrapper(binding, name, list(fused)), joined.down, joined.up)
         if fused:
             config["target_parameters"] = sorted(fused)
@@ -133,27 +144,14 @@ def _factors(binding: Binding) -> tuple[dict[str, LowRank], dict[str, list[LowRa
         ):
             each = range(parameter.experts) or [None]
             fused[name] = [
-                _whole([b for b in bounds if b.place.expert == e], parameter) for e in each
+                whole([b for b in bounds if b.place.expert == e], parameter) for e in each
             ]
         elif parameter and not first.place.is_whole:
-            modules[name] = _whole(bounds, parameter)
+            modules[name] = whole(bounds, parameter)
         else:
             assert isinstance(first.update, LowRank)
             modules[name] = first.update
     return modules, fused
-
-
-def _whole(parts: list[Bound], parameter: Parameter) -> LowRank:
-    """One update of a matrix, from those of its parts. Their ranks add up."""
-    outputs, inputs = parameter.matrix_shape
-    downs, ups = [np.zeros((0, inputs), np.float32)], [np.zeros((outputs, 0), np.float32)]
-    for part in parts:
-        assert isinstance(part.update, LowRank)
-        update = part.update.folded(part.update.rank)
-        above = part.place.part * len(update.up)
-        downs.append(update.down)
-        ups.append(np.pad(update.up, ((above, outputs - above - len(update.up)), (0, 0))))
-    return LowRank(np.vstack(downs), np.hstack(ups), 1.0)
 
 
 def _wrapper(binding: Binding, name: str, targeted: list[str]) -> str:
@@ -173,8 +171,8 @@ def _selection(binding: Binding, weights: list[str]) -> list[str]:
     return sorted(modules if clash else leaves)
 
 
-def _put_module(result: Clean, binding: Binding, name: str, update: LowRank) -> None:
-    module, folded = name.removesuffix(".weight"), update.folded(result.rank)
+def _put_module(result: Clean, binding: Binding, name: str, update: LowRank, rank: int) -> None:
+    module, folded = name.removesuffix(".weight"), update.folded(rank)
     down, up = folded.down, folded.up
     parameter = binding.layout.parameters.get(name, Parameter((), "linear"))
     if parameter.kind == "convolution":
@@ -184,7 +182,7 @@ def _put_module(result: Clean, binding: Binding, name: str, update: LowRank) -> 
     if parameter.kind == "transposed" or declared:
         result.config["fan_in_fan_out"] = True
     written = _put_factors(result, module, down, up, update.on_embedding)
-    if update.keys and update.rank == result.rank:
+    if update.keys and update.rank == rank:
         result.origins |= zip(
             written, zip(update.keys, (1, update.scale), strict=True), strict=True
         )

@@ -24,20 +24,20 @@ def difference(base: Checkpoint, adapter: Adapter) -> Difference:
         return Difference()
     # No config, so no complaint about the embedding's size: any new token is refused here.
     before, after = (output_files(base, found, {})[0] for found in ([], [adapter]))
-    template, end = _template(after), _end_token(after)
+    own, end = template(after), end_token(after)
     known = added_tokens(before)
     if new := [token for token, n in added_tokens(after).items() if known.get(token) != n]:
         # Naming one of the base's own tokens as padding lists it among the added ones.
         words = document(before, "tokenizer.json").get("model", {}).get("vocab") or {}
         new = [token for token in new if token not in words]
     return Difference(
-        template if template != _template(before) else None,
-        end if end != _end_token(before) else None,
+        own if own != template(before) else None,
+        end if end != end_token(before) else None,
         tuple(new),
     )
 
 
-def _template(files: Files) -> str | None:
+def template(files: Files) -> str | None:
     if (file := files.get(folders.TEMPLATES[0])) is not None:
         return (read_document(file) if isinstance(file, Path) else file).decode(errors="replace")
     found = (document(files, folders.TEMPLATES[1]) or document(files, _SETTINGS)).get(
@@ -48,6 +48,6 @@ def _template(files: Files) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _end_token(files: Files) -> str | None:
+def end_token(files: Files) -> str | None:
     token = document(files, _SETTINGS).get("eos_token")
     return token.get("content") if isinstance(token, dict) else token
