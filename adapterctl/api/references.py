@@ -1,22 +1,23 @@
 """Find the adapters and the base that an output is to be judged against."""
 
 import tempfile
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.records import read_recorded
 from adapterctl.api import places, sources
 from adapterctl.api.unmerge import unmerge
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, RefusedError, some
+from adapterctl.exporters.vllm import bundle
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient, check
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import Receipt
+from adapterctl.outputs.receipts import AdapterRecord, Receipt
 from adapterctl.parallel import Workers
 
 if TYPE_CHECKING:
@@ -24,25 +25,35 @@ if TYPE_CHECKING:
 
 
 def recorded_ingredients(folder: Path, receipt: Receipt, workers: Workers) -> list[Ingredient]:
+    return [recorded_ingredient(folder, record, workers) for record in receipt.adapters]
+
+
+def recorded_ingredient(
+    folder: Path,
+    record: AdapterRecord,
+    workers: Workers,
+    given: Mapping[str, Location] = {},
+    ignored: Collection[str] = (),
+) -> Ingredient:
+    """``given`` says where the user keeps some adapters, by digest."""
+
     def find(digest: str) -> Adapter:
         if kept := read_recorded(folder, digest, workers):
             return kept
-        place = places.last(digest)
-        if place and (found := read_adapter(place, workers)).digest == digest:
-            return found
+        if place := given.get(digest) or places.last(digest):
+            with suppress(InputError):
+                if (found := sources.read(place, workers, ignored)).digest == digest:
+                    return found
         if registered := sources.with_digest(digest, workers):
             return registered
         raise InputError(
-            f"{folder} was merged with --no-undo, so it does not hold its adapter.",
+            f"{folder} does not hold the adapter that it was made from, "
+            f"{record.version or digest[:12]}, and that has moved or changed.",
             hint="Give it with --adapter, or pass --quick.",
         )
 
-    return [
-        Ingredient(
-            find(record.digest), record.weight, find(record.initial) if record.initial else None
-        )
-        for record in receipt.adapters
-    ]
+    initial = find(record.initial) if record.initial else None
+    return Ingredient(find(record.digest), record.weight, initial)
 
 
 def recorded_base(
@@ -52,7 +63,7 @@ def recorded_base(
     found = _find_base(folder, receipt, given, workers, cleanup)
     fingerprint, scheme = fingerprint_of(found, workers), receipt.trained_on
     if fingerprint not in (receipt.base.fingerprint, receipt.restores):
-        raise RefusedError(f"{found.label} is not the base that {folder} was merged from.")
+        raise RefusedError(f"{found.label} is not the base that {folder} was made from.")
     if scheme is None or fingerprint != receipt.base.fingerprint:  # The latter is decoded already.
         return found, Quantisation(trained_on="none")
     return found, Quantisation.trained_in(scheme)
@@ -64,7 +75,8 @@ def _find_base(
     wanted = receipt.base
     if given is not None:
         return open_checkpoint(given)
-    if place := places.last(str(wanted.fingerprint)):
+    included = folder / bundle.BASE if receipt.settings.get("include_base") else None
+    for place in filter(None, (included, places.last(str(wanted.fingerprint)))):
         with suppress(InputError):
             if fingerprint_of(found := open_checkpoint(place), workers) == wanted.fingerprint:
                 return found
@@ -74,7 +86,7 @@ def _find_base(
     if wanted.repository:
         return open_checkpoint(f"{wanted.repository}@{wanted.revision}")
     raise InputError(
-        f"{folder} has no undo data, and its base has moved.",
+        f"{folder} does not hold its base, and that has moved.",
         hint="Give it with --base.",
     )
 

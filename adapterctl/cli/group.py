@@ -10,6 +10,7 @@ import adapterctl
 _SECTIONS = {
     "Training": ("plan", "train", "run"),
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
+    "Serving": ("export", "deploy"),
     "Evidence": ("gate", "eval"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
