@@ -4,7 +4,6 @@ Each side's turns alternate, and the figures are medians.
 """
 
 import argparse
-import itertools
 import statistics
 import time
 
@@ -82,10 +81,8 @@ def our_step(rows):
 
 def chat_rows():
     roles = {"prompt": "user", "completion": "assistant"}
-    examples = [
-        Example("", messages=tuple({"role": roles[k], "content": v} for k, v in row.items()))
-        for row in itertools.islice(tickets(), 8)
-    ]
+    talks = [[{"role": roles[k], "content": v} for k, v in row.items()] for row in tickets()]
+    examples = [Example("", messages=tuple(talk), answers=(1,)) for talk in talks[:8]]
     model = LanguageModel(BASE, Learner(load()), transformers.AutoTokenizer.from_pretrained(BASE))
     return Encoder(model, None).encode(examples, skip_long=False)[0]
 

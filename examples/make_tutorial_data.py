@@ -38,7 +38,7 @@ def tickets():
     for _ in range(TICKETS):
         queue, device = rng.choice(sorted(FAULTS)), rng.choice(DEVICES)
         text = rng.choice(FAULTS[queue]).format(device=device, site=rng.choice(SITES))
-        yield {"prompt": f"Ticket: {text}\nQueue:", "completion": f" {queue}/{device}"}
+        yield {"prompt": f"Ticket: {text} Queue:", "completion": f" {queue}/{device}"}
 
 
 def passages():

@@ -52,7 +52,7 @@ class LoRALinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.base(x)  # (..., out)
         if self.merged:
-            return y + _gradient_trap(y) if self.training else y
+            return y + _gradient_trap(y) if self.training and torch.is_grad_enabled() else y
         if not self.enabled:
             return y
         down = linear(self.dropout(x), self.lora_A.to(x.dtype))  # (..., r)

@@ -8,10 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from adapterctl.adapters import checks, folders, initialisations, settings, targets
+from adapterctl.adapters import checks, folders, initialisations, provenance, settings, targets
 from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.updates import Entry, LowRank
+from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json, render
 from adapterctl.errors import InputError
@@ -68,6 +69,10 @@ def lora_files(model: nn.Module, **fields: object) -> dict[str, bytes]:
 def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
     """Write the adapter for PEFT and adapterctl to read. ``fields`` go into its config."""
     files = lora_files(model, **fields)
+    # PEFT's config has no place to say that the base was quantised, and a merge needs to know.
+    declared = getattr(getattr(model, "config", None), CONFIG_KEY, None)
+    training = provenance.from_settings(dict(declared or {}), "") or provenance.Training(None, "")
+    files[provenance.OWN_FILE] = render(training.as_json())
     (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
         (partial := path / f".{name}.partial").write_bytes(data)

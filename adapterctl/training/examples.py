@@ -1,11 +1,14 @@
 """Read rows to train on: text, a prompt and its completion, or a conversation."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapterctl.data.rows import Row, read_rows
 from adapterctl.documents import Json, digest_of
+
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # As a list, or in a table's cell.
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +16,8 @@ class Example:
     where: str
     prompt: str = ""  # It is not scored.
     completion: str = ""  # Or the whole of a text.
-    messages: tuple[Json, ...] = ()  # In place of those two. The assistant's are scored,
-    first_scored: int = 0  # from this one on.
+    messages: tuple[Json, ...] = ()  # In place of those two.
+    answers: tuple[int, ...] = ()  # Which of the messages are scored.
     tools: list[Json] | None = None
 
     @property
@@ -30,7 +33,7 @@ def read_examples(path: Path, chat: bool) -> list[Example]:
 
 def digest(examples: list[Example]) -> str:
     """Of what they say, however the file was saved."""
-    said = ([e.prompt, e.completion, e.messages, e.first_scored, e.tools] for e in examples)
+    said = ([e.prompt, e.completion, e.messages, e.answers, e.tools] for e in examples)
     return digest_of([digest_of(json.dumps(each, sort_keys=True)) for each in said])
 
 
@@ -42,7 +45,7 @@ def _example(row: Row, chat: bool) -> Example:
     if has("messages"):
         return _conversation(row, _messages(row, "messages"), 0, tools)
     if has("completion") and has("prompt"):
-        if isinstance(row.value("prompt"), list):
+        if _MESSAGES.match(str(row.value("prompt"))):
             asked = _messages(row, "prompt")
             return _conversation(row, asked + _messages(row, "completion"), len(asked), tools)
         prompt, completion = row.text("prompt"), row.text("completion")
@@ -80,7 +83,9 @@ def _messages(row: Row, name: str) -> list[Json]:
 
 
 def _conversation(row: Row, messages: list[Json], first: int, tools: list[Json] | None) -> Example:
-    roles = [message["role"] for message in messages]
-    if roles[-1:] != ["assistant"] or roles[0] == "assistant" or first == len(roles):
+    """The assistant's messages from ``first`` on are scored, unless they have a weight of 0."""
+    said = [message["role"] == "assistant" for message in messages]
+    answers = [n for n in range(first, len(said)) if said[n] and messages[n].get("weight") != 0]
+    if not answers or said[0] or not said[-1]:
         raise row.error("needs messages that start with a prompt and end with the assistant's")
-    return Example(row.where, messages=tuple(messages), first_scored=first, tools=tools)
+    return Example(row.where, messages=tuple(messages), answers=tuple(answers), tools=tools)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapterctl.errors import InputError, count
-from adapterctl.runtime.language import LanguageModel
+from adapterctl.runtime.language import _TEMPLATE_DATE, LanguageModel
 from adapterctl.training.examples import Example
 
 _PASSAGE_WINDOW = 2048
@@ -93,13 +93,11 @@ class Encoder:
 
     def _turns(self, example: Example) -> Iterator[tuple[str, str]]:
         """For each answer, the text that a server would show the model, and what should follow."""
-        for at, message in enumerate(example.messages):
-            if message["role"] != "assistant" or at < example.first_scored:
-                continue
+        for at in example.answers:
             prompt, whole = self._render(example, at, True), self._render(example, at + 1, False)
             start = len(commonprefix([prompt, whole]))  # noqa: RUF071 - These are not paths.
             if start < len(prompt):  # The template opens a new turn otherwise than a past one.
-                content = message["content"].strip()
+                content = example.messages[at]["content"].strip()
                 start = whole.rfind(content, start) if content else -1
             if start < 0:
                 raise InputError(
@@ -120,6 +118,7 @@ class Encoder:
                 tools=example.tools,
                 tokenize=False,
                 add_generation_prompt=to_answer,
+                strftime_now=_TEMPLATE_DATE.strftime,  # Or a run resumed tomorrow would differ.
             )
         except Exception as error:  # Templates raise what they like.
             raise InputError(f"{example.where}: the chat template refuses it: {error}") from error

@@ -4,6 +4,7 @@ import math
 import peft
 import pytest
 import torch
+from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 import adapterctl
@@ -175,6 +176,15 @@ def test_peft_loads_what_is_saved_and_agrees_on_counts_logits_and_gradients(
     assert adapterctl.inspect(out).mergeable
     with nn.adapters_disabled(model):
         assert torch.equal(base.logits(model), base.logits(base.load()))
+
+
+def test_an_adapter_on_a_4_bit_base_is_saved_as_that(llama, tmp_path, out):
+    packed = llama.load(quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+    model = nn.apply_lora(packed, 4, 8, ["q_proj"])
+    shake(nn.lora_state_dict(model).values(), 0.05, seed=1)
+    nn.save_lora(model, tmp_path / "adapter")
+    adapterctl.merge(tmp_path / "adapter", out)
+    assert distance(llama.logits(llama.load(out)), llama.logits(model)) < 1e-4
 
 
 def test_it_loads_what_peft_saved_and_saves_it_again(llama, tmp_path, out):

@@ -62,6 +62,10 @@ def shown(tokenizer, sample):
             "<s>u:q</s>\n\n<s>a:[b</s>]\n\n<s>u:r</s>\n\n<s>a:[c</s>]",
         ),
         (
+            {"messages": [*talk("q"), talk("", "b")[1] | {"weight": 0}, *talk("r", "c")]},
+            "<s>u:q</s>\n\n<s>a:b</s>\n\n<s>u:r</s>\n\n<s>a:[c</s>]",
+        ),
+        (
             {"prompt": talk("q", "b", "r"), "completion": talk("", "c")[1:]},
             "<s>u:q</s>\n\n<s>a:b</s>\n\n<s>u:r</s>\n\n<s>a:[c</s>]",
         ),
