@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from adapterctl import nn
+from adapterctl.adapters.peft_layers import import_bitsandbytes
 from adapterctl.nn.models import linear_layers
 from adapterctl.runtime.language import LanguageModel
 from adapterctl.training import loop
@@ -144,6 +145,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
+    import_bitsandbytes()  # Before PEFT does, which would look for a kernel on the Hub.
     transformers.utils.logging.disable_progress_bar()
     timer = time.process_time if arguments.cpu_time else time.perf_counter
     print(f"{BASE} in float32, rank {RANK} on all linear layers.\n")

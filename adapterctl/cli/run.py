@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -10,13 +11,15 @@ import adapterctl
 from adapterctl.cli import completion, options
 from adapterctl.cli.frame import table, verb
 
+_REST_OF_COMMIT = re.compile(r"(?<=@[0-9a-f]{7})[0-9a-f]{33,}")
+
 
 def _render(result: adapterctl.Generation) -> Iterator[str]:
     for prompt, answers in groupby(result.answers, lambda answer: answer.prompt):
         yield prompt
         yield from table(
             [
-                ("" if number else answer.model, line)
+                ("" if number else _REST_OF_COMMIT.sub("", answer.model), line)
                 for answer in answers
                 for number, line in enumerate(answer.text.strip().splitlines() or ["(nothing)"])
             ]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -70,8 +71,9 @@ def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
     """Write the adapter for PEFT and adapterctl to read. ``fields`` go into its config."""
     files = lora_files(model, **fields)
     # PEFT's config has no place to say that the base was quantised, and a merge needs to know.
-    declared = getattr(getattr(model, "config", None), CONFIG_KEY, None)
-    training = provenance.from_settings(dict(declared or {}), "") or provenance.Training(None, "")
+    config: Any = getattr(model, "config", None)
+    declared = config.to_dict()[CONFIG_KEY] if hasattr(config, CONFIG_KEY) else None
+    training = provenance.from_settings(declared or {}, "") or provenance.Training(None, "")
     files[provenance.OWN_FILE] = render(training.as_json())
     (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
