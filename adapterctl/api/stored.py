@@ -36,8 +36,8 @@ class Listed:
     files: list[File]
     store: Store
 
-    def fetch(self, workers: Workers) -> Stored:
-        paths = self.store.fetch(str(self.reference), self.files, workers)
+    def fetch(self, workers: Workers, unchecked: Collection[str] = ()) -> Stored:
+        paths = self.store.fetch(str(self.reference), self.files, workers, unchecked)
         return Stored(self.reference, self.draft, Found(paths))
 
 
@@ -95,8 +95,8 @@ def record_export(
     """The output exists by now, so a registry that can't be written to is no reason to fail."""
     try:
         with Database().writing() as session:
-            for reference in references:
-                row = versions.resolve(session, reference)
+            # All look-ups first, since each would flush the rows that were added before it.
+            for row in [versions.resolve(session, reference) for reference in references]:
                 versions.record_export(session, row, command, destination, receipt)
     except InputError as error:
         return [f"The {command} is done, but is not on record. {error.summary}"]

@@ -30,6 +30,9 @@ class Blobs(Protocol):
     def path(self, sha256: str) -> Path | None:
         """A local file that was just seen to have that hash, or None. It is only for reading."""
 
+    def unchecked(self, sha256: str) -> Path | None:
+        """A local file under that name, for a reader that checks its content in another way."""
+
     def size(self, sha256: str) -> int | None:
         """None when it is missing."""
 
@@ -98,6 +101,9 @@ class Folder:
 
     def path(self, sha256: str) -> Path | None:
         return self._root / _name(sha256) if self.is_intact(sha256) else None
+
+    def unchecked(self, sha256: str) -> Path | None:
+        return None if self.size(sha256) is None else self._root / _name(sha256)
 
     def size(self, sha256: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -177,6 +183,9 @@ class Remote:
         with self._errors(), suppress(FileNotFoundError), self._open(sha256) as file:
             self.cache.take(file)
         return self.cache.path(sha256)
+
+    def unchecked(self, sha256: str) -> Path | None:
+        return self.cache.unchecked(sha256)
 
     def _open(self, sha256: str) -> Any:
         return self._system.open(self._key(sha256), "rb")

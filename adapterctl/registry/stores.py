@@ -1,7 +1,7 @@
 """A registry's store: where it is, and reading and writing a version's files in it."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import parse_qsl
 
@@ -78,10 +78,19 @@ class Store:
             ):
                 raise InputError(f"{sources[file.name]} changed while it was being stored.")
 
-    def fetch(self, label: str, files: list[File], workers: Workers) -> dict[str, Path]:
-        """A checked local copy of each file, by name. They are the store's own: only read them."""
-        found = workers.map(lambda file: self.blobs.path(file.sha256), files)
-        paths = dict(zip(files, found, strict=True))
+    def fetch(
+        self, label: str, files: list[File], workers: Workers, unchecked: Collection[str] = ()
+    ) -> dict[str, Path]:
+        """A checked local copy of each file, by name. They are the store's own: only read them.
+
+        The caller checks those that it names as ``unchecked``, against the adapter's digest.
+        """
+
+        def find(file: File) -> Path | None:
+            found = self.blobs.unchecked(file.sha256) if file.name in unchecked else None
+            return found or self.blobs.path(file.sha256)
+
+        paths = dict(zip(files, workers.map(find, files), strict=True))
         if faults := [self.fault(file) for file, path in paths.items() if path is None]:
             self.require_reachable()
             raise RefusedError(f"The store has lost files of {label}.", faults, REPAIR)
