@@ -23,6 +23,8 @@ from adapterctl.registry import aliases, protections, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
 
+_EASILY_SWAPPED = ("prod", "production")
+
 
 class ModelOptions(TypedDict, total=False):
     """How to find the base, and take it as it was trained. They mean what they do for `merge`."""
@@ -74,7 +76,9 @@ class Opener:
 
     def _bare(self, model: Checkpoint, flags: Quantisation, *ingredients: Ingredient) -> Subject:
         scheme = route.choose(model, [i.adapter for i in ingredients], flags).trained_on
-        label = f"{model.label} in {scheme.kind}" if scheme else model.label
+        # Reports get published, and a download's folder is of no use to their readers.
+        name = model.repository.name if model.repository else model.label
+        label = f"{name} in {scheme.kind}" if scheme else name
         return Subject(label, model, fingerprint_of(model, self.workers), scheme)
 
     def _adapter(self, reference: Location) -> Subject:
@@ -113,10 +117,9 @@ class Opener:
 def _is_vacant(reference: Reference) -> bool:
     """Only a known name's protected alias can be, so that a typo never drops the comparison."""
     name, alias = reference.name, reference.alias
+    if alias is None:
+        return False
     with Database().reading() as session:
-        return bool(
-            alias
-            and versions.has_name(session, name)
-            and protections.find(session, name, alias)
-            and not aliases.holder(session, name, alias)
-        )
+        known = versions.has_name(session, name) and protections.find(session, name, alias)
+        meant = _EASILY_SWAPPED if alias in _EASILY_SWAPPED else (alias,)
+        return bool(known) and not any(aliases.holder(session, name, one) for one in meant)

@@ -68,7 +68,8 @@ def _need(task: TaskVerdict) -> str:
 
 def _reported(task: TaskVerdict) -> str:
     found = [] if task.origin == "run" else [task.origin]
-    if accuracy := task.others.get("acc"):
+    accuracy = task.others.get("acc")
+    if accuracy and (accuracy.baseline or accuracy.candidate):  # No model writes a whole passage.
         found.append(f"acc {accuracy.baseline:.3f} to {accuracy.candidate:.3f}")
     return ", ".join(found + ([] if task.kl is None else [f"KL {task.kl:.3f}"]))
 

@@ -105,8 +105,9 @@ def test_the_first_release_has_none_to_beat_but_a_typo_drops_no_comparison(gentl
     found = adapterctl.gate("support:1", suite=suite, against="support@prod", markdown=report)
     assert (found.against, found.vacant) == (None, "support@prod")
     assert "Nothing holds `support@prod` yet" in report.read_text()
-    for typo, cause in (("support@prdo", "no alias prdo"), ("suport@prod", "suport")):
-        with pytest.raises(adapterctl.InputError, match=cause):
+    adapterctl.Registry().promote("support:1", "prod", override="the first")
+    for typo in ("support@prdo", "suport@prod", "support@production"):
+        with pytest.raises(adapterctl.InputError, match=r"no alias|suport"):
             adapterctl.gate("support:1", suite=suite, against=typo)
 
 
