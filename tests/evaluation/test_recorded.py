@@ -47,7 +47,7 @@ def test_a_margin_in_points_is_not_held_against_scores_that_are_shares(vision, t
     suite = write_suite(tmp_path, {"name": "a", "kind": "recorded", "metric": "acc", "max_drop": 2})
     adapterctl.eval_record(vision, "a", scores={"acc": 0.9}, baseline=True)
     adapterctl.eval_record(vision, "a", scores={"acc": 0.1})
-    with pytest.raises(adapterctl.InputError, match="2 points are 0.02"):
+    with pytest.raises(adapterctl.InputError, match="not in percent"):
         adapterctl.gate(vision, suite=suite)
     adapterctl.eval_record(vision, "a", scores={"acc": 90}, baseline=True)
     adapterctl.eval_record(vision, "a", scores={"acc": 89})
