@@ -42,7 +42,7 @@ def test_an_adapter_that_does_nothing_is_refused(scale, kind, gentle, tmp_path):
         folder / WEIGHTS, lambda ts: {n: t * scale if "lora_B" in n else t for n, t in ts.items()}
     )
     writing = {"name": "w", "kind": "generate", "data": "rows.jsonl", "prompt": "{question}"}
-    task = text_task() if kind == "text" else writing | {"max_tokens": 1, "max_drop": 1}
+    task = text_task() if kind == "text" else writing | {"max_tokens": 1, "max_drop": 0.99}
     suite = write_suite(tmp_path, task)
     with pytest.raises(adapterctl.GateRefusedError, match="does nothing"):
         adapterctl.gate(folder, suite=suite)
@@ -99,6 +99,30 @@ def test_a_release_is_a_second_baseline(gentle, harsh, tmp_path):
     assert verdict_of(harsh, suite=suite, against="support@staging").against is None
 
 
+def test_the_first_release_has_none_to_beat_but_a_typo_drops_no_comparison(gentle, suite, tmp_path):
+    adapterctl.Registry().add(gentle, "support")
+    report = tmp_path / "gate.md"
+    found = adapterctl.gate("support:1", suite=suite, against="support@prod", markdown=report)
+    assert (found.against, found.vacant) == (None, "support@prod")
+    assert "Nothing holds `support@prod` yet" in report.read_text()
+    adapterctl.Registry().promote("support:1", "prod", override="the first")
+    for typo in ("support@prdo", "suport@prod", "support@production"):
+        with pytest.raises(adapterctl.InputError, match=r"no alias|suport"):
+            adapterctl.gate("support:1", suite=suite, against=typo)
+
+
+def test_a_pass_from_a_start_of_ones_own_choosing_moves_nothing(base, suite, tmp_path):
+    trained = base.train(tmp_path / "pissa", size=4, init_lora_weights="pissa").folder
+    nearly = shutil.copytree(trained, tmp_path / "nearly")
+    edit_tensors(nearly / WEIGHTS, lambda ts: {n: t * 0.99999 for n, t in ts.items()})
+    registry = adapterctl.Registry()
+    registry.protect("prod", suite=suite)
+    registry.add(trained, "support")
+    assert adapterctl.gate("support:1", suite=suite, initial_adapter=nearly).verdict == "pass"
+    with pytest.raises(adapterctl.InconclusiveError, match="no verdict"):
+        registry.promote("support:1", "prod")
+
+
 def test_promotion_needs_a_pass_under_the_aliass_own_suite(gentle, harsh, suite, tmp_path):
     registry = adapterctl.Registry()
     registry.protect("prod", suite=suite)
@@ -137,7 +161,7 @@ def test_a_pass_for_other_bytes_or_on_another_base_moves_nothing(
 
 def test_an_adapter_whose_outputs_overflow_is_refused_whatever_the_metric(base, tmp_path):
     adapter = base.train(tmp_path / "adapter", size=1e19).folder
-    suite = write_suite(tmp_path, choice_task(metric="acc", max_drop=1))
+    suite = write_suite(tmp_path, choice_task(metric="acc", max_drop=0.99))
     with pytest.raises(adapterctl.GateRefusedError, match="not a finite number"):
         adapterctl.gate(adapter, suite=suite)
 
