@@ -54,28 +54,11 @@ class Written:
     notes: list[str]
 
 
-def read(candidate: Candidate, preparer: Preparer) -> Adapter:
-    found, stamp = _fetch(candidate, preparer)
-    return stamp(read_files(candidate.label, found, preparer.workers, preparer.ignore_fields))
-
-
-def _fetch(
-    candidate: Candidate, preparer: Preparer
-) -> tuple[folders.Found, Callable[[Adapter], Adapter]]:
-    """Its files, and a function that adds what the registry knows of it."""
-    if isinstance(candidate.source, folders.Found):
-        return candidate.source, lambda adapter: adapter
-    from adapterctl.api import stored
-
-    version = candidate.source.fetch(preparer.workers)
-    return version.found, lambda adapter: stored.as_version(adapter, version)
-
-
 class Bundler:
     def __init__(self, preparer: Preparer, stage: Stage, base_fields: Json) -> None:
         self._preparer, self._stage, self._base_fields = preparer, stage, base_fields
         self._recipes: dict[str | None, tuple[Recipe, Adapter, _Form]] = {}
-        self._drafts: list[str] = []
+        self._abandoned: list[str] = []
 
     def write(
         self, candidates: list[Candidate], workers: Workers, progress: Progress | None
@@ -102,41 +85,48 @@ class Bundler:
             (stage.folder / item.draft).rename(stage.folder / name)
             for file in (folders.CONFIG, peft.WEIGHTS):
                 stage.digests[f"{name}/{file}"] = stage.digests.pop(f"{item.draft}/{file}")
-        for draft in self._drafts:
+        for draft in self._abandoned:
             shutil.rmtree(stage.folder / draft)
             del stage.digests[f"{draft}/{peft.WEIGHTS}"]
 
     def _attempt(self, job: tuple[int, Candidate]) -> Written | AdapterctlError:
+        draft, candidate = f"{bundle.ADAPTERS}/.{job[0]}", job[1]
         try:
-            return self._one(f"{bundle.ADAPTERS}/.{job[0]}", job[1])
+            return self._by_recipe(draft, candidate) or self._in_full(f"{draft}-full", candidate)
         except (InputError, RefusedError) as error:
             return type(error)(error.summary, error.problems, error.hint)  # No frames, no tensors.
 
-    def _one(self, draft: str, candidate: Candidate) -> Written:
-        preparer, label = self._preparer, candidate.label
-        found, as_version = _fetch(candidate, preparer)
-        pin = (
-            None if isinstance(candidate.source, folders.Found) else candidate.source.draft.pin.key
-        )
-        shape, weights = recipes.shape_of(found), found.files[found.weights]
-        if known := self._recipes.get(shape):
-            (recipe, like, form), stamp = known, Stamp.of(weights)
-            if fingerprint := recipe.follow(weights, self._stage, f"{draft}/{peft.WEIGHTS}"):
+    def _by_recipe(self, draft: str, candidate: Candidate) -> Written | None:
+        """None when no recipe fits it, or when anything about its tensors is in doubt."""
+        # Its digest is worked out here anyway, which spares the store's own check of its weights.
+        found, as_version = candidate.fetch(self._preparer.workers, unchecked=[peft.WEIGHTS])
+        if (known := self._recipes.get(recipes.shape_of(found))) is None:
+            return None
+        (recipe, like, form), weights = known, found.files[found.weights]
+        stamp = Stamp.of(weights)
+        if fingerprint := recipe.follow(weights, self._stage, f"{draft}/{peft.WEIGHTS}"):
+            saved = read_sibling(like, candidate.label, found, fingerprint, stamp)
+            if (adapter := as_version(saved)).digest == saved.digest:
                 self._stage.put(f"{draft}/{folders.CONFIG}", render(form.config))
-                adapter = as_version(read_sibling(like, label, found, fingerprint, stamp))
-                return self._checked(candidate, preparer.ingredient(adapter, pin), draft, form)
-            self._drafts.append(draft)
-            draft += "-again"
-        saved = read_files(label, found, preparer.workers, preparer.ignore_fields)
+                ingredient = self._preparer.ingredient(adapter, candidate.pin)
+                return self._checked(candidate, ingredient, draft, form)
+        self._abandoned.append(draft)
+        return None
+
+    def _in_full(self, draft: str, candidate: Candidate) -> Written:
+        preparer = self._preparer
+        found, as_version = candidate.fetch(preparer.workers)
+        shape = recipes.shape_of(found)
+        saved = read_files(candidate.label, found, preparer.workers, preparer.ignore_fields)
         preparer.admit(adapter := as_version(saved))
-        ingredient = preparer.ingredient(adapter, pin)
+        ingredient = preparer.ingredient(adapter, candidate.pin)
         binding = rules.as_served(preparer.binding(ingredient, rules.obstacles))
         clean = peft.clean(binding, self._base_fields)
         for name, content in clean.files().items():
             self._stage.put(f"{draft}/{name}", content)
         form = _Form(clean.config, clean.dtype, [*adapter.repairs, *binding.repairs])
         wanted = shape and len(self._recipes) < _MOST_RECIPES
-        if wanted and (learnt := Recipe.learn(weights, clean)):
+        if wanted and (learnt := Recipe.learn(found.files[found.weights], clean)):
             self._recipes[shape] = (learnt, _emptied(saved), form)
         return self._checked(candidate, ingredient, draft, form)
 

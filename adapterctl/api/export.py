@@ -181,7 +181,7 @@ def export_vllm(
         chosen = selection.candidates(given, versions)
         if preparer.initial_adapter is not None and len(chosen) > 1:
             raise UsageError("--initial-adapter goes with one adapter. Use `export peft` first.")
-        first = bundling.read(chosen[0], preparer)
+        first = chosen[0].read(inline, preparer.ignore_fields)
         base, route = preparer.checkpoint(first), preparer.route(first)
         del first
         copied = bundle.base_files(base) if include_base else {}

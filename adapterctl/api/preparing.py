@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
+from adapterctl import hub
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
 from adapterctl.api import inputs, sources
@@ -49,9 +50,15 @@ class Preparer:
 
     def checkpoint(self, first: Adapter) -> Checkpoint:
         """The base that was given, or else that of the first adapter to ask."""
-        if (given := self.base) is not None:
-            return self.once("base", lambda: open_checkpoint(given))
-        return self.once("base", lambda: inputs.recorded_base([first], self.workers))
+        return self.once("base", lambda: self._open(first))
+
+    def _open(self, first: Adapter) -> Checkpoint:
+        given = self.base
+        base = (
+            inputs.recorded_base([first], self.workers) if given is None else open_checkpoint(given)
+        )
+        # A download is named by its commit, which holds on any machine.
+        return replace(base, repository=base.repository or hub.snapshot_of(base.folder.resolve()))
 
     def admit(self, adapter: Adapter) -> None:
         """The refusals that need no base."""

@@ -1,13 +1,15 @@
 """Find the adapters for a bundle, without reading any of them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterctl import hub
 from adapterctl.adapters import folders
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.reading import read_files
 from adapterctl.api import sources
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.fingerprints import fingerprint_of
@@ -25,6 +27,26 @@ class Candidate:
     label: str
     name: str  # Its name in the registry, or its folder's or repository's.
     source: "folders.Found | Listed"
+
+    def fetch(
+        self, workers: Workers, unchecked: Collection[str] = ()
+    ) -> tuple[folders.Found, Callable[[Adapter], Adapter]]:
+        """Its files, and a function that adds what the registry knows of it."""
+        if isinstance(self.source, folders.Found):
+            return self.source, lambda adapter: adapter
+        from adapterctl.api import stored
+
+        version = self.source.fetch(workers, unchecked)
+        return version.found, lambda adapter: stored.as_version(adapter, version)
+
+    def read(self, workers: Workers, ignored: Collection[str]) -> Adapter:
+        found, as_version = self.fetch(workers)
+        return as_version(read_files(self.label, found, workers, ignored))
+
+    @property
+    def pin(self) -> str | None:
+        """The registry's key for its base."""
+        return None if isinstance(self.source, folders.Found) else self.source.draft.pin.key
 
     @property
     def paths(self) -> list[Path]:

@@ -14,6 +14,7 @@ from adapterctl.adapters import folders, keys
 from adapterctl.checkpoints import fingerprints, headers
 from adapterctl.checkpoints.tensors import BITS, CHUNK_BYTES, Tensor
 from adapterctl.documents import digest_of, read_object
+from adapterctl.errors import InputError
 from adapterctl.exporters.peft import Clean, encode
 from adapterctl.outputs.staging import Stage
 
@@ -102,5 +103,8 @@ def shape_of(found: folders.Found) -> str | None:
     config, weights = read_object(found.files[folders.CONFIG]), found.files[found.weights]
     if isinstance(targets := config.get("target_modules"), list):
         config["target_modules"] = sorted(map(str, targets))  # PEFT saves them in any order.
-    header = headers.read_raw(weights)
+    try:
+        header = headers.read_raw(weights)
+    except InputError:  # The reader will say what is wrong.
+        return None
     return digest_of([config, blake3(header).hexdigest(), weights.stat().st_size])

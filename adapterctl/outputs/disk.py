@@ -100,7 +100,8 @@ class Disk:
         self._writers.shutdown()
         self.close()
         self._raise_if_failed()
-        for file in self._files:
+        while self._files:
+            file = self._files.pop()
             assert not file.shared, f"{file.path} was not filled"
             os.truncate(file.path, file.size)
 

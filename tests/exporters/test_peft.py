@@ -126,7 +126,9 @@ def test_it_keeps_the_template_and_how_the_base_was_quantised(llama, tmp_path, o
     assert not (out / "optimizer.pt").exists()
 
 
-def test_verify_finds_an_export_that_is_wrong_under_a_true_receipt(llama, tmp_path, out, monkeypatch):
+def test_verify_finds_an_export_that_is_wrong_under_a_true_receipt(
+    llama, tmp_path, out, monkeypatch
+):
     folder = llama.train(tmp_path / "adapter").folder
     with monkeypatch.context() as patch:
         patch.setattr(LowRank, "folded", lambda update, rank: update)
