@@ -53,9 +53,8 @@ def test_llama_server_matches_peft(model, tmp_path, out):
     with servers.llama_server(file, out / "adapter.gguf", tmp_path / "log") as url:
         for length in (7, IDS.shape[1]):
             tokens, wanted = IDS[0, :length].tolist(), trained.logits[0, length - 1].log_softmax(-1)
-            assert (gap := (served(url, tokens, 1) - wanted).abs().max()) < 2e-3
+            assert (served(url, tokens, 1) - wanted).abs().max() < 2e-3
             assert (served(url, tokens, 0) - wanted).abs().max() > 0.1
-            print(model, f"{gap:.2g}")
     assert adapterctl.verify(out).passed
 
 

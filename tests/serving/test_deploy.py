@@ -1,4 +1,4 @@
-"""Proofs and deployments against a stand-in server, which can fail in ways that vLLM rarely does."""
+"""Proofs and deployments against a stand-in for vLLM, which can be made to fail."""
 
 import json
 import shutil

@@ -83,9 +83,8 @@ def matches_peft(live):
     unadapted = logprobs(live.base.logits(live.base.load()))
     for name, served in live.names.items():
         wanted = logprobs(live.trained[name].logits)
-        assert (gap := (ask(live, served) - wanted).abs().max()) < 1e-3, name
+        assert (ask(live, served) - wanted).abs().max() < 1e-3, name
         assert (unadapted - wanted).abs().max() > 1e-2
-        print(name, f"{gap:.2g}")
     assert adapterctl.verify_server(live.bundle, live.url).passed
 
 
