@@ -15,10 +15,10 @@ from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Stamp
 from adapterctl.documents import Json, digest_of, render
 from adapterctl.errors import AdapterctlError, InputError, RefusedError, count, some
-from adapterctl.exporters import peft, recipes
+from adapterctl.exporters import peft, recipes, tokenizers
 from adapterctl.exporters.recipes import Recipe
-from adapterctl.exporters.vllm import bundle, rules, tokenizers
-from adapterctl.exporters.vllm.tokenizers import Difference
+from adapterctl.exporters.tokenizers import Difference
+from adapterctl.exporters.vllm import bundle, rules
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.outputs.staging import Stage
 from adapterctl.parallel import Job, Progress, Result, Workers
@@ -64,12 +64,13 @@ class Bundler:
         self, candidates: list[Candidate], workers: Workers, progress: Progress | None
     ) -> list[Written]:
         """Raises one error for all that can't be served."""
-        written, failures = [], []
+        outcomes = []
         for done, outcome in enumerate(workers.map(self._attempt, enumerate(candidates)), 1):
-            (written if isinstance(outcome, Written) else failures).append(outcome)
+            outcomes.append(outcome)
             if progress:
                 progress(done, len(candidates))
-        if failures:
+        written = [outcome for outcome in outcomes if isinstance(outcome, Written)]
+        if failures := [outcome for outcome in outcomes if not isinstance(outcome, Written)]:
             gravest = max(failures, key=lambda failure: failure.exit_code)
             summary = f"{len(failures):,} of {count(len(candidates), 'adapter')} can't be bundled."
             lines = [line for failure in failures for line in failure.lines]
@@ -141,8 +142,10 @@ class Bundler:
         if found := rules.base_obstacles(adapter, route, tokenizer):
             raise RefusedError(f"Can't export {adapter.label}.", found)
         ingredient = replace(ingredient, adapter=_emptied(adapter))
-        made = (form.config["r"], form.dtype, route.trained_on, tokenizer, form.notes)
-        return Written(candidate, ingredient, draft, *made)
+        is_assumed = not (adapter.training or preparer.trained_on or route.packed)
+        notes = [*form.notes, route.note] if is_assumed else form.notes
+        rank, scheme = form.config["r"], route.trained_on
+        return Written(candidate, ingredient, draft, rank, form.dtype, scheme, tokenizer, notes)
 
 
 def _emptied(adapter: Adapter) -> Adapter:

@@ -37,6 +37,7 @@ class Deployment:
     kept: list[str]
     unloaded: list[str]
     check: ServerCheck
+    notes: list[str]
 
 
 class ServerRefusedError(RefusedError):
@@ -112,7 +113,11 @@ def deploy(
         for name in (unloaded := [n for n in retired if n in present and n not in current]):
             changes.remove(name)
     kept = [name for name in current if name not in loaded]
-    return Deployment(str(path), live.address, loaded, kept, unloaded, check)
+    elsewhere = some(name for name in kept if present[name] != f"{root}/{current[name].folder}")
+    notes = [f"The server still reads {elsewhere} from where it first did. Keep those folders."]
+    return Deployment(
+        str(path), live.address, loaded, kept, unloaded, check, notes * bool(elsewhere)
+    )
 
 
 def _moving(

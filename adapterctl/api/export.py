@@ -16,12 +16,12 @@ from adapterctl.api.exporting import Draft, exporting
 from adapterctl.api.preparing import Obstacles, Preparer
 from adapterctl.api.subjects import ModelOptions
 from adapterctl.checkpoints import files
-from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
+from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import digest_of, render
-from adapterctl.errors import UsageError, io_errors, some
-from adapterctl.exporters import gguf, peft
-from adapterctl.exporters.vllm import bundle, rules, tokenizers
+from adapterctl.errors import RefusedError, UsageError, io_errors, some
+from adapterctl.exporters import gguf, peft, plain, tokenizers
+from adapterctl.exporters.vllm import bundle, rules
 from adapterctl.exporters.vllm.bundle import Lock, Served
 from adapterctl.merging.quantised.route import Route
 from adapterctl.outputs.receipts import ExportCommand
@@ -94,9 +94,13 @@ def export_gguf(
         with _one("export gguf", adapter, output, preparer, gguf.obstacles, force) as started:
             draft, binding = started
             source = binding.adapter
+            tokenizer = tokenizers.difference(draft.base, source)
+            if found := plain.with_way_out(source, tokenizer.obstacles):
+                raise RefusedError(f"Can't export {source.label}.", found)
             rank = gguf.write(draft.stage.path(gguf.FILE), binding, draft.base.config)
             draft.stage.put(gguf.MODELFILE, modelfile)
-            if (template := tokenizers.difference(draft.base, source).template) is not None:
+            draft.notes += tokenizer.notes
+            if (template := tokenizer.template) is not None:
                 draft.stage.put(name := "chat_template.jinja", template.encode())
                 draft.notes.append(
                     f"Its chat template is not the base's. Pass --chat-template-file {name} to "
@@ -174,10 +178,7 @@ def export_vllm(
         raise UsageError(f"--max-loras must be at least 1, not {max_loras}.")
     with io_errors(), Workers(threads) as workers, bundling.Inline() as inline:
         preparer = Preparer(inline, trust_remote_code, **options)
-        versions, notes = [], []
-        if alias or tags:
-            only = None if preparer.base is None else open_checkpoint(preparer.base)
-            versions, notes = selection.matching(alias, tags or {}, only, workers)
+        versions, notes = selection.matching(alias, tags or {}, preparer.base, workers)
         chosen = selection.candidates(given, versions)
         if preparer.initial_adapter is not None and len(chosen) > 1:
             raise UsageError("--initial-adapter goes with one adapter. Use `export peft` first.")
@@ -191,29 +192,22 @@ def export_vllm(
         with exporting(
             "export vllm", folder, base, route.trained_on, paths, needed, force, workers
         ) as draft:
-            stage = draft.stage
-            bundler = Bundler(preparer, stage, bundle.base_fields(base, include_base))
+            bundler = Bundler(preparer, draft.stage, bundle.base_fields(base, include_base))
             written = bundler.write(chosen, workers, progress)
             served = [_served(item, stable_names, draft) for item in written]
             bundle.check_names([candidate.label for candidate in chosen], served, base)
             bundler.name(written, [entry.folder for entry in served])
-            list(workers.map(lambda name: stage.put(name, copied[name]), copied))
+            list(workers.map(lambda name: draft.stage.put(name, copied[name]), copied))
             lock = Lock(base=draft.base_record, trained_on=route.trained_on, adapters=served)
             config = bundle.server_config(lock, base, include_base, max(sizes), max_loras)
-            stage.put(bundle.LOCK, lock.render())
-            stage.put(bundle.CONFIG, config)
-            stage.put(bundle.SCRIPT, bundle.START)
-            stage.path(bundle.SCRIPT).chmod(0o755)
+            bundle.put_own_files(draft.stage, lock, config)
             if with_probes:
-                found = expectations.compute(stage.folder, lock, base, trust_remote_code, workers)
-                stage.put(bundle.PROBES, found.render())
+                staged = draft.stage.folder
+                expected = expectations.compute(staged, lock, base, trust_remote_code, workers)
+                draft.stage.put(bundle.PROBES, expected.render())
             draft.settings |= {"stable_names": stable_names, "include_base": include_base}
-            draft.notes += [*notes, *_advice(written, served, route)]
-            if not (include_base or base.repository):
-                draft.notes.append(
-                    f"{bundle.CONFIG} names the base by its path here. Elsewhere, give the base to "
-                    f"{bundle.SCRIPT} as its first argument, or export with --include-base."
-                )
+            draft.notes += [*notes, *_about_adapters(written, served)]
+            draft.notes += _about_base(route, bool(include_base or base.repository))
     each = [
         Exported(w.candidate.label, s.digest, s.names, s.folder, s.rank, FLOAT_NAMES[w.dtype])
         for w, s in zip(written, served, strict=True)
@@ -232,12 +226,12 @@ def _served(item: Written, stable_names: bool, draft: Draft) -> Served:
     return Served(name, stable, adapter.version, adapter.digest, item.rank, file)
 
 
-def _advice(written: list[Written], served: list[Served], route: Route) -> Iterator[str]:
+def _about_adapters(written: list[Written], served: list[Served]) -> Iterator[str]:
     """Each note once, with the adapters that it is about."""
     shared = len({entry.chat_template for entry in served}) == 1
     about: dict[str, list[str]] = {}
     for item, entry in zip(written, served, strict=True):
-        notes = list(item.notes)
+        notes = [*item.notes, *item.tokenizer.notes]
         if entry.chat_template:
             outcome = (
                 "The server is set to use it."
@@ -245,11 +239,17 @@ def _advice(written: list[Written], served: list[Served], route: Route) -> Itera
                 else "A server has only one, so apply it in the client and call /v1/completions."
             )
             notes.append(f"The chat template, {entry.chat_template}, is not the base's. {outcome}")
-        if end := item.tokenizer.end_token:
-            notes.append(f"The end token is {end}, not the base's. Stop on it in each request.")
         for note in notes:
             about.setdefault(note, []).append(item.candidate.label)
     yield from (f"{some(labels)}: {note}" for note, labels in about.items())
+
+
+def _about_base(route: Route, is_portable: bool) -> Iterator[str]:
+    if not is_portable:
+        yield (
+            f"{bundle.CONFIG} names the base by its path here. Elsewhere, give the base to "
+            f"{bundle.SCRIPT} as its first argument, or export with --include-base."
+        )
     if route.trained_on:
         yield "The base is served through bitsandbytes. vLLM 0.31 needs vllm-bnb-plugin for that."
     if route.quantises_base and route.trained_on != rules.ON_LOADING:

@@ -11,7 +11,7 @@ from adapterctl.adapters import folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import read_files
 from adapterctl.api import sources
-from adapterctl.checkpoints.checkpoint import Checkpoint, Location
+from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, count
 from adapterctl.parallel import Workers
@@ -61,16 +61,18 @@ class Candidate:
 
 
 def matching(
-    alias: str | None, tags: Mapping[str, str], base: Checkpoint | None, workers: Workers
+    alias: str | None, tags: Mapping[str, str], on: Location | None, workers: Workers
 ) -> tuple[list[Reference], list[str]]:
-    """The versions with this alias and these tags, on ``base`` if given; and notes."""
+    """The versions with this alias and these tags, ``on`` that base if it is given; and notes."""
+    if not (alias or tags):
+        return [], []
     if not addresses.in_use():
         raise InputError("--alias and --tag look in the registry, and there is none yet.")
     from adapterctl.api.registry import Registry
 
     chosen = everything = Registry().list(alias=alias, tags=tags)
-    if base is not None:
-        fingerprint = fingerprint_of(base, workers)
+    if on is not None:
+        fingerprint = fingerprint_of(base := open_checkpoint(on), workers)
         # A base on the Hub has no fingerprint until its first use.
         chosen = [
             version

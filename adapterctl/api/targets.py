@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from adapterctl.adapters import initialisations
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.api import rereading
 from adapterctl.api.inquiry import Findings, Inquiry
 from adapterctl.api.preparing import Obstacles
-from adapterctl.exporters import gguf, peft, plain
-from adapterctl.exporters.vllm import rules, tokenizers
+from adapterctl.errors import InputError
+from adapterctl.exporters import gguf, peft, plain, tokenizers
+from adapterctl.exporters.vllm import rules
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 
@@ -22,32 +24,37 @@ class Target:
     check: Callable[[Inquiry], Findings]
 
 
-def _once_reduced(obstacles: Obstacles) -> Callable[[Adapter, TrainedBase | None], list[str]]:
-    def find(adapter: Adapter, base: TrainedBase | None) -> list[str]:
-        if base is None or plain.method_obstacles(adapter):
-            return obstacles(adapter, None) or initialisations.problems(adapter, None)
-        binding, problems = plain.reduced(base, Ingredient(adapter))
-        return problems or obstacles(adapter, binding)
-
-    return find
+def _once_reduced(obstacles: Obstacles, adapter: Adapter, base: TrainedBase | None) -> list[str]:
+    if base is None or plain.method_obstacles(adapter):
+        return obstacles(adapter, None) or initialisations.problems(adapter, None)
+    binding, problems = plain.reduced(base, Ingredient(adapter))
+    return problems or obstacles(adapter, binding)
 
 
-def _in_a_bundle(adapter: Adapter, base: TrainedBase | None) -> list[str]:
-    found = _once_reduced(rules.obstacles)(adapter, base)
-    if found or base is None:
+def _for_vllm(adapter: Adapter, base: TrainedBase | None) -> list[str]:
+    if (found := _once_reduced(rules.obstacles, adapter, base)) or base is None:
         return found
     return rules.base_obstacles(adapter, base.route, tokenizers.difference(base.stored, adapter))
 
 
+def _for_gguf(adapter: Adapter, base: TrainedBase | None) -> list[str]:
+    if (found := _once_reduced(gguf.obstacles, adapter, base)) or base is None:
+        return found
+    return plain.with_way_out(adapter, tokenizers.difference(base.stored, adapter).obstacles)
+
+
 TARGETS: dict[str, Target] = {
-    "vllm": Target(_in_a_bundle, rereading.check_vllm),
-    "gguf": Target(_once_reduced(gguf.obstacles), rereading.check_gguf),
-    "peft": Target(_once_reduced(peft.obstacles), rereading.check_peft),
+    "vllm": Target(_for_vllm, rereading.check_vllm),
+    "gguf": Target(_for_gguf, rereading.check_gguf),
+    "peft": Target(partial(_once_reduced, peft.obstacles), rereading.check_peft),
 }
 
 
 def verdicts(adapter: Adapter, base: TrainedBase | None) -> dict[str, list[str]]:
-    return {
-        name: adapter.problems or target.obstacles(adapter, base)
-        for name, target in TARGETS.items()
-    }
+    def verdict(target: Target) -> list[str]:
+        try:
+            return adapter.problems or target.obstacles(adapter, base)
+        except InputError as error:  # A damaged tokenizer, say.
+            return error.lines
+
+    return {name: verdict(target) for name, target in TARGETS.items()}

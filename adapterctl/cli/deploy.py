@@ -20,6 +20,7 @@ def _render(result: adapterctl.Deployment | adapterctl.ServerCheck) -> Iterator[
     yield from render_server_check(result.check)
     changes = {"Loaded": result.loaded, "Kept": result.kept, "Unloaded": result.unloaded}
     yield from (f"{what} {some(names, 20)}." for what, names in changes.items() if names)
+    yield from result.notes
 
 
 @click.command("deploy")

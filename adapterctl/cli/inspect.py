@@ -46,10 +46,12 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
     yield from result.repairs
     yield "It can't be merged:" if result.problems else "No problems found."
     yield from (f"  {problem}" for problem in condense(result.problems))
+    alike: dict[tuple[str, ...], list[str]] = {}
     for target, obstacles in result.exports.items():
-        own = [obstacle for obstacle in obstacles if obstacle not in result.problems]
-        yield f"export {target}: {'no' if obstacles else 'yes'}"
-        yield from (f"  {obstacle}" for obstacle in condense(own))
+        alike.setdefault(tuple(obstacles), []).append(target)
+    for reasons, targets in alike.items():
+        yield f"Export for {', '.join(targets)}: {'no' if reasons else 'yes'}."
+        yield from (f"  {reason}" for reason in condense(reasons) if reason not in result.problems)
 
 
 @click.command("inspect")

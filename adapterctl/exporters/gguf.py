@@ -127,7 +127,8 @@ def read(path: Path, layout: Layout, config: Json) -> tuple[Json, dict[str, Tens
     gguf, architecture = library(), ARCHITECTURES[str(layout.architecture)]
     reader = gguf.GGUFReader(path)
     stored: dict[str, Float32Array] = {t.name: np.array(t.data) for t in reader.tensors}
-    tensors, rank = {}, 0
+    tensors: dict[str, Tensor] = {}
+    rank = 0
     for module in (name.removesuffix(".weight") for name in layout.parameters):
         if f"{(name := _name(module, layout))}.lora_a" not in stored:
             continue

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from adapterctl.outputs.receipts import RECEIPT, Receipt
 Content = bytes | Path | Iterator[bytes | memoryview]
 
 _SUFFIXES = ("new", "old", "lock")
+_SYNCS_AT_A_TIME = 16
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -160,5 +162,6 @@ def _exchange(left: Path, right: Path) -> bool:
 
 
 def _sync_tree(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        sync(path)
+    """Several at once, since the file system can then commit them together."""
+    with ThreadPoolExecutor(_SYNCS_AT_A_TIME) as pool:
+        list(pool.map(sync, (*folder.rglob("*"), folder)))

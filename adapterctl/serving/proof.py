@@ -18,6 +18,7 @@ _FLOAT32_NOISE = 1e-4
 _MOST_NOISE = 0.15  # More than this is not 16-bit rounding.
 _NOISE_FACTOR = 3.0
 _EFFECT_SLACK = 0.02
+_STRENGTH_MARGIN = 0.1
 _APART = 8.0  # Standard errors between two models, which makes four from either to the middle.
 
 
@@ -78,7 +79,7 @@ class Prover:
             return NameCheck(name, "refuse", effect, problem=f"{name} is not served.")
         gaps = _rms(self._rows - found)
         gap, nearest = float(gaps[own]), int(gaps.argmin())
-        strength = float(np.mean((found - base) * (wanted - base))) / effect**2 if effect else None
+        strength = float(np.mean((found - base) * (wanted - base))) / (effect**2 or math.inf)
         rounding = _MOST_NOISE if self.base_differs else _NOISE_FACTOR * self.noise
         limit = rounding + _FLOAT32_NOISE + _EFFECT_SLACK * effect
         # Along the line between two models, the rounding of many tokens averages out.
@@ -90,6 +91,10 @@ class Prover:
             return NameCheck(name, "refuse", *figures, f"{name} answers as {other}.")
         if not gap <= limit:
             problem = f"{name} is {gap:.2g} from its adapter, and rounding explains {limit:.2g}."
+            return NameCheck(name, "refuse", *figures, problem)
+        # A weakened adapter can hide in a noisy server's gap, but not along its own effect.
+        if distinct[0] and abs(1 - strength) > _STRENGTH_MARGIN + _APART / 2 * error / effect:
+            problem = f"{name} shows {strength:.0%} of its adapter's effect."
             return NameCheck(name, "refuse", *figures, problem)
         if not distinct[0]:
             problem = f"{name} changes the probes too little to be told from the base here."

@@ -23,6 +23,7 @@ from tests.support.files import (
     edit_tensors,
     read_json,
     rename_tensors,
+    run_cli,
     tensors_of,
 )
 from tests.support.language import save_tokenizer, talker
@@ -230,7 +231,7 @@ def test_chat_templates_are_surfaced_and_new_tokens_refused(tmp_path, out):
         "{{ messages }}",
         None,
     ]
-    assert made.notes[0].startswith(f"{folders[1]}: The chat template")
+    assert any(note.startswith(f"{folders[1]}: The chat template") for note in made.notes)
     assert "chat-template" not in settings_of(out)
     adapterctl.export_vllm(folders[1], out, force=True)
     assert settings_of(out)["chat-template"] == f"./{templates[1]}"
@@ -238,6 +239,8 @@ def test_chat_templates_are_surfaced_and_new_tokens_refused(tmp_path, out):
     base.tokenizer.save_pretrained(folders[2])
     with pytest.raises(adapterctl.RefusedError, match="tokens that the base lacks: <tool>"):
         adapterctl.export_vllm(folders, out, force=True)
+    with pytest.raises(adapterctl.RefusedError, match="tokens that the base lacks: <tool>"):
+        adapterctl.export_gguf(folders[2], out, force=True)
 
 
 def test_versions_are_chosen_by_alias_or_tag_on_one_base(llama, fleet, registry, tmp_path, out):
@@ -276,3 +279,10 @@ def test_bundling_imports_no_torch(fleet, out):
     script = "import adapterctl, sys; adapterctl.export_vllm(sys.argv[2:], sys.argv[1]); "
     script += "assert not {'torch', 'sqlalchemy', 'httpx2'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script, out, *fleet], check=True)
+
+
+def test_a_pushed_bundle_has_its_files_and_no_path(hub, llama, fleet, out, tmp_path):
+    adapterctl.export_vllm(fleet, out, include_base=True)
+    done = run_cli("push", out, "org/bundle", "--json", env=hub.env)
+    assert done.returncode == 0, done.stderr
+    assert set(json.loads(done.stdout)["files"]) >= contents(out).keys()

@@ -110,6 +110,7 @@ def test_old_names_go_only_after_the_new_ones_are_proved(server, bundles):
     server.calls.clear()
     done = adapterctl.deploy(new, f"{server.url}/v1/", replace=old / "bundle.lock")
     assert (done.loaded, done.kept) == ([chat, "chat"], [same, "help"])
+    assert f"{same}, help from where it first did" in done.notes[0]
     assert server.calls[-1] == ("unload_lora_adapter", versioned(old)[0], f"Bearer {KEY}")
     assert adapterctl.deploy(new, server.url, replace=old).loaded == []
     with pytest.raises(adapterctl.RefusedError) as caught:

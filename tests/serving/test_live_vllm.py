@@ -1,7 +1,7 @@
 """One real vLLM server, started from a bundle's own script, for everything that needs it."""
 
 import shutil
-from types import SimpleNamespace
+from collections import namedtuple
 
 import httpx2
 import pytest
@@ -23,6 +23,8 @@ ADAPTERS = {
     "pissa": {"init_lora_weights": "pissa"},
     "ends": {"target_modules": ["embed_tokens", "lm_head"]},
 }
+
+Live = namedtuple("Live", "url client base bundle trained names resolved tmp_path")
 
 
 def logprobs(logits):
@@ -57,7 +59,7 @@ def test_a_bundle_is_served_proved_and_replaced(subtests, tmp_path, monkeypatch)
     ):
         client.timeout = 120
         names = {name: made.names[0] for name, made in zip(trained, export.adapters, strict=True)}
-        live = SimpleNamespace(**locals())
+        live = Live(url, client, base, bundle, trained, names, resolved, tmp_path)
         for check in (matches_peft, fits_the_resolver, finds_swapped_and_dead, deploys):
             with subtests.test(check.__name__):
                 check(live)

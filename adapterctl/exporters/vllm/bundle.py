@@ -14,6 +14,7 @@ from adapterctl.errors import InputError, UsageError, some
 from adapterctl.exporters import peft
 from adapterctl.exporters.vllm.rules import RANKS
 from adapterctl.outputs.receipts import BaseRecord, read_record
+from adapterctl.outputs.staging import Stage
 
 LOCK, CONFIG, SCRIPT, PROBES = "bundle.lock", "vllm.yaml", "start.sh", "probes.json"
 ADAPTERS, BASE, TEMPLATES = "adapters", "base", "templates"
@@ -23,7 +24,7 @@ _MOST_IN_A_BATCH = 8  # Each slot takes GPU memory for an adapter of the largest
 _CPU_CACHE_BYTES = 8 << 30  # Adapters beyond this are read from disk again when they are needed.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
-START = f"""#!/bin/sh
+_START = f"""#!/bin/sh
 # Starts vLLM on this bundle, wherever it lies. Arguments go to `vllm serve`, and override {CONFIG}.
 set -eu
 CDPATH= cd -- "$(dirname -- "$0")"
@@ -133,3 +134,11 @@ def server_config(
     given = {name: value for name, value in settings.items() if value is not None}
     text: str = yaml.safe_dump(given, sort_keys=False, width=float("inf"))
     return f"# Paths start from this folder. {SCRIPT} goes there first.\n{text}".encode()
+
+
+def put_own_files(stage: Stage, lock: Lock, config: bytes) -> None:
+    for name, content in {LOCK: lock.render(), CONFIG: config, SCRIPT: _START}.items():
+        stage.put(name, content)
+    script = stage.path(SCRIPT)
+    mode = script.stat().st_mode
+    script.chmod(mode | (mode & 0o444) >> 2)  # Whoever may read it may run it.

@@ -19,7 +19,7 @@ from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.layout import Place
 from adapterctl.errors import count, some
 from adapterctl.exporters import plain
-from adapterctl.exporters.vllm.tokenizers import Difference
+from adapterctl.exporters.tokenizers import Difference
 from adapterctl.merging.quantised.route import Route
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -104,9 +104,7 @@ def base_obstacles(adapter: Adapter, route: Route, tokenizer: Difference) -> lis
             f"It was trained on {scheme}, and vLLM quantises a base only to {ON_LOADING}. Give a "
             "checkpoint in its own form as --base, or choose another form with --trained-on."
         )
-    if tokenizer.new_tokens:
-        found.append(f"Its tokenizer has tokens that the base lacks: {some(tokenizer.new_tokens)}.")
-    return plain.with_way_out(adapter, found)
+    return plain.with_way_out(adapter, found + tokenizer.obstacles)
 
 
 def as_served(binding: Binding) -> Binding:

@@ -1,4 +1,4 @@
-"""How an adapter's tokenizer differs from the base's, which is the only one that vLLM loads."""
+"""How an adapter's tokenizer differs from the base's, which is the only one that a server loads."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,7 @@ from adapterctl.adapters import folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import read_document
+from adapterctl.errors import some
 from adapterctl.merging.companions import Files, added_tokens, document, output_files
 
 _SETTINGS = folders.TOKENIZER_SETTINGS[0]
@@ -18,6 +19,18 @@ class Difference:
     end_token: str | None = None  # Likewise.
     new_tokens: tuple[str, ...] = ()
 
+    @property
+    def obstacles(self) -> list[str]:
+        new = some(self.new_tokens)
+        return [f"Its tokenizer has tokens that the base lacks: {new}."] if new else []
+
+    @property
+    def notes(self) -> list[str]:
+        end = self.end_token
+        return (
+            [f"Its end token is {end}, not the base's. Stop on it in each request."] if end else []
+        )
+
 
 def difference(base: Checkpoint, adapter: Adapter) -> Difference:
     if not adapter.files:
@@ -28,7 +41,7 @@ def difference(base: Checkpoint, adapter: Adapter) -> Difference:
     known = added_tokens(before)
     if new := [token for token, n in added_tokens(after).items() if known.get(token) != n]:
         # Naming one of the base's own tokens as padding lists it among the added ones.
-        words = document(before, "tokenizer.json").get("model", {}).get("vocab") or {}
+        words = dict(document(before, "tokenizer.json").get("model", {}).get("vocab") or {})
         new = [token for token in new if token not in words]
     return Difference(
         own if own != template(before) else None,
@@ -44,7 +57,8 @@ def template(files: Files) -> str | None:
         "chat_template"
     )
     if isinstance(found, list):
-        found = next((t.get("template") for t in found if t.get("name") == "default"), None)
+        named = {t.get("name"): t.get("template") for t in found if isinstance(t, dict)}
+        found = named.get("default")
     return found if isinstance(found, str) else None
 
 
