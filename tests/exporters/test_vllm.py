@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
+from adapterctl.documents import unpacked
 from adapterctl.exporters.recipes import Recipe
 from tests.support.conformance import Conformance
 from tests.support.files import (
@@ -281,8 +282,12 @@ def test_bundling_imports_no_torch(fleet, out):
     subprocess.run([sys.executable, "-c", script, out, *fleet], check=True)
 
 
-def test_a_pushed_bundle_has_its_files_and_no_path(hub, llama, fleet, out, tmp_path):
-    adapterctl.export_vllm(fleet, out, include_base=True)
-    done = run_cli("push", out, "org/bundle", "--json", env=hub.env)
+def test_a_pushed_bundle_holds_no_path_and_still_verifies(hub, fleet, out, tmp_path):
+    adapterctl.export_vllm(fleet, out)
+    done = run_cli("push", out, "org/bundle", env=hub.env)
     assert done.returncode == 0, done.stderr
-    assert set(json.loads(done.stdout)["files"]) >= contents(out).keys()
+    sent = hub.repos["org/bundle"].files
+    assert sent.keys() >= contents(out).keys()
+    assert not [name for name, data in sent.items() if bytes(tmp_path.parent) in data]
+    with unpacked(sent) as download:
+        assert adapterctl.verify(download, quick=True).passed

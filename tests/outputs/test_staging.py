@@ -35,7 +35,8 @@ def stop(*arguments, **options):
     return real(*arguments, **options)
 
 setattr(owner, name, stop)
-main(sys.argv[2:])
+del sys.argv[1]
+main()
 """
 POINTS = [
     "disk.Disk, 'create'",
