@@ -44,7 +44,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"] | ExportCommand
+    command: Literal["merge", "unmerge", "get", "train"] | ExportCommand
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
