@@ -1,9 +1,15 @@
+from .api.algebra import Derived as Derived
+from .api.algebra import combine as combine
+from .api.algebra import extract as extract
+from .api.algebra import resize as resize
 from .api.compare import Comparison as Comparison
 from .api.compare import compare_bases as compare_bases
 from .api.deploy import Deployment as Deployment
 from .api.deploy import ServerCheck as ServerCheck
 from .api.deploy import deploy as deploy
 from .api.deploy import verify_server as verify_server
+from .api.diff import Difference as Difference
+from .api.diff import diff as diff
 from .api.evaluate import Evaluation as Evaluation
 from .api.evaluate import eval_import as eval_import
 from .api.evaluate import eval_record as eval_record

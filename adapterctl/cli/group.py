@@ -11,6 +11,7 @@ _SECTIONS = {
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
     "Serving": ("export", "deploy"),
     "Evidence": ("gate", "eval"),
+    "Algebra": ("combine", "resize", "extract", "diff"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
         *("promote", "rollback", "unalias", "protect", "rm", "push", "pull"),
