@@ -20,6 +20,7 @@ RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
 
 Record = TypeVar("Record")
+DerivingCommand = Literal["combine", "extract", "resize"]
 ExportCommand = Literal["export gguf", "export onnx", "export peft", "export vllm"]
 
 
@@ -44,7 +45,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"] | ExportCommand
+    command: Literal["merge", "unmerge", "get"] | DerivingCommand | ExportCommand
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
