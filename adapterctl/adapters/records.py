@@ -28,9 +28,10 @@ def _config_name(digest: str) -> str:
 
 
 def safetensors(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """A file's bytes. Use each piece before asking for the next, which may overwrite it."""
     yield (header := headers.build(tensors, {}))
     for key in headers.parse(header, Path()).tensors:
-        yield tensors[key].bytes().data
+        yield from (chunk.data for chunk in tensors[key].chunks())
 
 
 def contents(adapter: Adapter) -> dict[str, Iterator[bytes | memoryview]]:
