@@ -1,0 +1,112 @@
+"""Open the adapters of `combine` and `resize`, and their base only if the result depends on it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from adapterctl.adapters import initialisations
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.provenance import Training
+from adapterctl.adapters.updates import Replacement
+from adapterctl.algebra import unbound
+from adapterctl.algebra.comparing import Stored
+from adapterctl.api import inputs, kinship, sources
+from adapterctl.checkpoints.bitsandbytes import Kind
+from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.checkpoints.layout import Layout
+from adapterctl.errors import InputError, UsageError, some
+from adapterctl.exporters import plain
+from adapterctl.merging.bases import TrainedBase, as_trained
+from adapterctl.merging.changes import Contribution
+from adapterctl.merging.contributions import Ingredient, contribute, stored_at
+from adapterctl.merging.quantised.route import Quantisation
+from adapterctl.parallel import Workers
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    contributions: list[Contribution]
+    layout: Layout
+    training: Training | None
+    notes: list[str]
+    base: Checkpoint | None = None
+    stored: Stored = field(default_factory=dict)  # The base's tensors, as training saw them.
+
+
+@dataclass(frozen=True, slots=True)
+class Opener:
+    workers: Workers
+    trust_remote_code: bool
+    base: Location | None = None
+    trained_on: Kind | Literal["none"] | None = None
+    block_size: int | None = None
+    double_quant: bool | None = None
+    initial_adapter: Location | None = None
+    ignore_fields: Collection[str] = ()
+    allow_base_mismatch: bool = False
+
+    def read(self, given: list[Location], weights: Sequence[float] | None) -> list[Ingredient]:
+        inputs.check_counts(given, weights, self.initial_adapter)
+        adapters = [sources.read(each, self.workers, self.ignore_fields) for each in given]
+        start = self.initial_adapter
+        initial = None if start is None else sources.read(start, self.workers, self.ignore_fields)
+        if faults := [
+            f"{a.label}: {fault}"
+            for a in adapters
+            for fault in (*a.obstacles, *a.problems, *initialisations.problems(a, initial))
+        ]:
+            raise InputError(f"Can't use {some(a.label for a in adapters)}.", faults)
+        if weights is None and len({adapter.digest for adapter in adapters}) < len(adapters):
+            raise UsageError(
+                "The same adapter is given twice.", hint="To strengthen it, use --weights."
+            )
+        each = zip(adapters, weights or [1.0] * len(adapters), strict=True)
+        return [Ingredient(adapter, float(weight), initial) for adapter, weight in each]
+
+    def bind(self, ingredients: list[Ingredient], need: str | None) -> Operands:
+        """``need`` says why the base must be opened, if it must."""
+        adapters = [ingredient.adapter for ingredient in ingredients]
+        if not (self.allow_base_mismatch and self.base is not None):
+            kinship.require_one_base(adapters, self.base is not None, self.workers)
+        flags = Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
+        training = kinship.training(adapters, flags)
+        notes = [f"{adapter.label}: {repair}" for adapter in adapters for repair in adapter.repairs]
+        if training and training.scheme and (silent := [a for a in adapters if not a.training]):
+            labels = some(adapter.label for adapter in silent)
+            notes.append(f"Took {labels} to be trained on the base in {training.scheme}.")
+        if self.base is None and need is None:
+            found = [Contribution(unbound.bind(i.adapter), i.weight) for i in ingredients]
+            parameters = {n: p for by in found for n, p in by.binding.layout.parameters.items()}
+            return Operands(found, Layout(None, parameters, {}), training, notes)
+        base = self._open_base(adapters, need)
+        for adapter in adapters:
+            mismatch = sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
+            notes += filter(None, [mismatch])
+        trained = as_trained(base, adapters, flags, self.trust_remote_code)
+        found = [self._contribution(trained, ingredient) for ingredient in ingredients]
+        notes += [f"{by.binding.adapter.label}: {r}" for by in found for r in by.binding.repairs]
+        stored = stored_at(trained.weights, trained.layout)
+        return Operands(found, trained.layout, training, notes, base, stored)
+
+    def _open_base(self, adapters: list[Adapter], need: str | None) -> Checkpoint:
+        if self.base is not None:
+            return open_checkpoint(self.base)
+        try:  # Their bases are the same, and a version knows best where that is.
+            first = max(adapters, key=lambda a: (a.version is not None, a.base is not None))
+            return inputs.recorded_base([first], self.workers)
+        except InputError as error:
+            raise InputError(f"{need}. {error.summary}", error.problems, error.hint) from error
+
+    def _contribution(self, base: TrainedBase, ingredient: Ingredient) -> Contribution:
+        """Less the saved tensors that equal the base's, which clash with nothing."""
+        found, problems = contribute(base, ingredient, self.workers)
+        reduced, problems = (
+            (found.binding, problems) if problems else plain.reduced(base, ingredient)
+        )
+        if problems:
+            label = ingredient.adapter.label
+            raise InputError(f"Can't attach {label} to {base.stored.label}.", problems)
+        bound = [b for b in found.binding.bound if not isinstance(b.update, Replacement)]
+        bound += [b for b in reduced.bound if isinstance(b.update, Replacement)]
+        repairs = list(dict.fromkeys([*found.binding.repairs, *reduced.repairs]))
+        return replace(found, binding=replace(found.binding, bound=bound, repairs=repairs))
