@@ -88,7 +88,12 @@ def _steps(values: Float32Array, dtype: str) -> Float32Array:
 
 
 def _noise(band: Float32Array, after: Float32Array, dtype: str) -> float:
-    """A value that moved was rounded by up to half a step either way: a variance of step² / 12."""
+    """Rounding moves a value by up to half a step either way: a variance of step² / 12.
+
+    One that stayed where it was lost only its update, which is taken to be like its row's others.
+    """
     sample = slice(None, None, max(len(band) // _SAMPLED_ROWS, 1))
-    steps = _steps(after[sample], dtype) * (band[sample] != 0)
-    return energy_of(steps) / 12 * len(band) / len(steps)
+    moved, variance = band[sample], _steps(after[sample], dtype) ** 2 / 12
+    typical = np.mean(moved**2, axis=1, keepdims=True)
+    variance = np.where(moved, variance, np.minimum(variance, typical))
+    return float(variance.sum(dtype=np.float64)) * len(band) / len(moved)

@@ -1,7 +1,7 @@
 """Turn a fully fine-tuned model into an adapter: factors for its matrices, the rest saved whole."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from adapterctl.adapters.entries import is_saved_module
@@ -80,9 +80,11 @@ def extract(
     rest = [place for place in after if place.parameter not in factored]
     moved = comparing.changed(before, after, rest, workers)
     heads = [place for place in rest if is_saved_module(role, place.parameter)]  # PEFT needs them.
-    saved = _saved(after, [*moved, *heads], factored, layout)
-    outcome = Outcome(comparing.factor(before, after, factored, layout, budget, workers), saved)
-    if not (outcome.fits or moved):
+    saved = _saved(after, [*moved, *heads], factored)
+    _require_loadable(before, after, saved, layout)
+    fits = comparing.factor(before, after, factored, layout, budget, workers)
+    outcome = Outcome(fits, [(place.parameter, update) for place, update in saved.items()])
+    if not (fits or moved):
         raise InputError(f"{model.label} has the weights of {base.label}, so there is no update.")
     if unplaced := sorted(model.tensors.keys() - own.places.keys() - base.tensors.keys()):
         outcome.notes.append(f"Left out {some(unplaced)}, which {own.architecture} does not load.")
@@ -121,13 +123,13 @@ def _factored(
     Those are routers, heads, and a vocabulary with new tokens. Models reach into their
     convolutions and position tables in ways that PEFT's wrappers don't allow for.
     """
-    blocks = {name.rsplit(".", 2)[0] for name, p in layout.parameters.items() if p.experts}
+    blocks = {name.rsplit(".", 2)[0] for name, p in layout.parameters.items() if p.experts > 1}
 
     def takes_factors(name: str) -> bool:
         parameter = layout.parameters[name]
         if parameter.shape != own.parameters[name].shape or is_saved_module(role, name):
             return False
-        if parameter.experts:
+        if parameter.experts > 1:  # A class token has three dimensions too.
             return True
         block, _, leaf = name.removesuffix(".weight").rpartition(".")
         if not name.endswith(".weight") or (block in blocks and leaf in ("gate", "router")):
@@ -140,27 +142,35 @@ def _factored(
     return set(filter(takes_factors, old & new))
 
 
-def _saved(
-    after: Stored, places: list[Place], factored: set[str], layout: Layout
-) -> list[tuple[str, Replacement]]:
+def _saved(after: Stored, places: list[Place], factored: set[str]) -> dict[Place, Replacement]:
     """A module is saved whole where PEFT can keep a copy of it; otherwise only the tensor is."""
     members = defaultdict(list)
     for place in after:
         members[place.module].append(place)
     parents = {outer for module in members for outer in prefixes(module)} | {""}
     adapted = {name.rpartition(".")[0] for name in factored}
-    fused = {name.rpartition(".")[0] for name in factored if layout.parameters[name].experts}
     saved: dict[Place, Replacement] = {}
     for place in places:
         is_copied = place.module not in parents and place.module not in adapted
         for member in members[place.module] if is_copied else [place]:
             saved[member] = Replacement(after[member], is_copied)
-    if stuck := {p.parameter for p in saved if not p.is_whole or p.module in fused}:
+    return saved
+
+
+def _require_loadable(
+    before: Stored, after: Stored, saved: Collection[Place], layout: Layout
+) -> None:
+    """PEFT's wrapper for LoRA on experts hides their module's other tensors, such as biases."""
+    modules = {place.module for place in saved}
+    experts = [
+        p for p in after if p.module in modules and layout.parameters[p.parameter].experts > 1
+    ]
+    wrapped = {p.module for p in experts if p not in before or not before[p].equals(after[p])}
+    if stuck := {p.parameter for p in saved if not p.is_whole or p.module in wrapped}:
         raise RefusedError(
             "A PEFT adapter can't hold all that changed.",
             [f"{name} is fused with other tensors, and takes no LoRA." for name in sorted(stuck)],
         )
-    return [(place.parameter, update) for place, update in saved.items()]
 
 
 def resized(own: Layout, layout: Layout) -> list[str]:

@@ -1,4 +1,4 @@
-"""The weighted sum of adapters, as one LoRA: exact by stacking their factors, or within a budget."""
+"""The weighted sum of adapters as one LoRA: exact, by stacking factors, or within a budget."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -92,7 +92,8 @@ def _stack(changes: list[Change], weighted: bool) -> LowRank:
     """``B1 A1 + B2 A2`` is ``[B1, B2] [A1; A2]``."""
     parts: list[Bound] = []
     for change in changes:
-        assert isinstance(update := change.bound.update, LowRank)
+        update = change.bound.update
+        assert isinstance(update, LowRank)
         scale = update.scale * (change.by.weight if weighted else 1)
         parts.append(replace(change.bound, update=replace(update, scale=scale)))
     first = changes[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from adapterctl.adapters import summary
@@ -24,7 +24,7 @@ from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.checkpoints.layout import Role
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import Json
-from adapterctl.errors import InputError, RefusedError, UsageError
+from adapterctl.errors import InputError, RefusedError
 from adapterctl.exporters import peft
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.parallel import Progress

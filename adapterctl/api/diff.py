@@ -70,7 +70,7 @@ def diff(first: Location, second: Location, *, ignore_fields: Collection[str] = 
         cosine=cosine,
         modules=modules,
         notes=[
-            f"{a.label} is {summary.kind_of(a)}, so factors show only a part of its update, or none."
+            f"{a.label} is {summary.kind_of(a)}, so factors don't show its whole update."
             for a in pair
             if not unbound.is_lora(a) or initialisations.alters_base(a)
         ],

@@ -39,7 +39,8 @@ def _render(result: adapterctl.Difference) -> Iterator[str]:
     if result.files:
         yield f"Their files differ: {', '.join(result.files)}."
     same = {True: "the same base", False: "different bases", None: "bases that can't be compared"}
-    yield f"They are {'identical' if result.identical else 'different'}, on {same[result.same_base]}."
+    alike = "identical" if result.identical else "different"
+    yield f"They are {alike}, on {same[result.same_base]}."
     if result.cosine is not None and not result.identical:
         yield f"The cosine of their updates is {result.cosine:.4f}."
     yield from result.notes

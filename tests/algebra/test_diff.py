@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import adapterctl
 from adapterctl.adapters.norms import update_norms
 from adapterctl.adapters.reading import read_adapter
-from adapterctl.cli import main
+from adapterctl.cli.group import verbs
 from adapterctl.parallel import Workers
 from adapterctl.registry import results, versions
 from adapterctl.registry.database import Database
@@ -55,9 +55,9 @@ def test_versions_show_their_scores(pair, registry):
         for number, metrics in {1: {"acc": 0.5}, 2: {"acc": 0.75, "loss": 2}}.items():
             subject = results.subject_of(versions.resolve(session, parse(f"a:{number}")))
             results.put(session, str(number), subject, Result("arc", metrics))
-    printed = json.loads(CliRunner().invoke(main, ["diff", "a:1", "a:2", "--json"]).stdout)
+    printed = json.loads(CliRunner().invoke(verbs, ["diff", "a:1", "a:2", "--json"]).stdout)
     assert [score["values"] for score in printed["scores"]] == [[0.5, 0.75], [None, 2]]
-    assert "arc/acc" in CliRunner().invoke(main, ["diff", "a:1", "a:2"]).stdout
+    assert "arc/acc" in CliRunner().invoke(verbs, ["diff", "a:1", "a:2"]).stdout
     same = adapterctl.diff("a:1", next(iter(pair)))
     assert (same.identical, same.same_base, same.settings) == (True, True, {})
     assert {module.status for module in same.modules} == {"same"}

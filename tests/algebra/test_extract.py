@@ -38,8 +38,9 @@ def test_a_planted_update_is_recovered(budget, tmp_path, out):
     assert result.error < 1e-4
 
 
-def test_the_noise_of_rounding_is_told_apart_from_the_update(tmp_path, out):
-    base, tuned, updates = planted(tmp_path, torch.bfloat16, 0.008)
+@pytest.mark.parametrize("size", [0.001, 0.004, 0.05])
+def test_the_noise_of_rounding_is_told_apart_from_the_update(size, tmp_path, out):
+    base, tuned, updates = planted(tmp_path, torch.bfloat16, size)
     result = adapterctl.extract(tuned, out, base=base, rank=16)
     before, after, found = tensors_of(base), tensors_of(tuned), updates_of(out)
     moved = {name: after[name].double() - before[name].double() for name in updates}
@@ -49,7 +50,7 @@ def test_the_noise_of_rounding_is_told_apart_from_the_update(tmp_path, out):
         return float(gaps / sum(update.norm() ** 2 for update in moved.values()))
 
     assert result.energy == pytest.approx(1 - share(found), rel=1e-4)
-    assert result.noise == pytest.approx(share(updates), rel=0.3)
+    assert result.noise == pytest.approx(share(updates), rel=0.25)
     assert share(found) < share(updates)
     assert "rounding to bfloat16" in result.notes[0]
 

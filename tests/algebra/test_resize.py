@@ -85,7 +85,7 @@ def test_other_methods_become_lora_with_the_error_stated(tiny, family, config, t
 def test_dora_is_resized_on_the_weights_that_it_was_trained_on(llama, tmp_path, out):
     folder = llama.train(tmp_path / "adapter", use_dora=True).folder
     (folder / "train.yaml").write_text("load_in_4bit: true\n")
-    assert adapterctl.resize(folder, out, rank=32).trained_on.startswith("nf4")
+    assert adapterctl.resize(folder, out, rank=32).trained_on.startswith("NF4")
     logits = [
         llama.logits(llama.load(adapterctl.merge(source, tmp_path / name).output))
         for name, source in {"from-dora": folder, "from-lora": out}.items()

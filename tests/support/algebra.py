@@ -37,7 +37,8 @@ def attach(model, folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         attached = peft.PeftModel.from_pretrained(model, folder)
-    assert not attached.load_adapter(folder, "default").unexpected_keys
+    strays = attached.load_adapter(folder, "default").unexpected_keys
+    assert not strays, strays
     return attached.eval()
 
 
