@@ -16,7 +16,7 @@ from adapterctl.checkpoints.tensors import Float32Array
 from adapterctl.documents import digest_of
 from adapterctl.errors import UsageError
 
-_generator = threading.Lock()  # PEFT draws from torch's global one.
+_alone = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,9 @@ class Pruning:
 
     def __call__(self, place: Place, updates: list[tuple[float, LowRank]]) -> Float32Array:
         """The dense result, from each adapter's weight and update."""
-        import torch
-        from peft.utils import merge_utils
+        with _alone:  # They are slow to import, and their lazy modules are not safe for threads.
+            import torch
+            from peft.utils import merge_utils
 
         # An update that is subtracted votes with the sign that it ends with.
         dense = [
@@ -51,7 +52,7 @@ class Pruning:
         weights = torch.tensor([abs(weight) for weight, _ in updates])
         if self.method == "ties":
             return np.asarray(merge_utils.ties(dense, weights, self.density).numpy())
-        with _generator, torch.random.fork_rng(devices=[]):
+        with _alone, torch.random.fork_rng(devices=[]):  # PEFT draws from the global generator.
             # By name, so that the order in which threads get here does not count.
             seed = int(digest_of([self.seed, place.parameter, place.expert])[:15], 16)
             torch.default_generator.manual_seed(seed)

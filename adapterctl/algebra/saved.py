@@ -25,11 +25,13 @@ def clashes(changes: dict[str, list[Change]], layout: Layout) -> list[str]:
 
 
 def _clashes(changes: list[Change]) -> Iterator[str]:
-    for one in changes:
+    # One expert speaks for all, and plain updates need only agree in shape with the first.
+    distinct = list(
+        {(c.by, c.bound.place.parameter, type(c.bound.update)): c for c in changes}.values()
+    )
+    for one in (distinct[0], *filter(is_saved, distinct)):
         name = one.bound.place.parameter
-        # The first of each adapter's is enough, unless it is saved: experts come by the hundred.
-        firsts = {change.by: change for change in reversed(changes)} if one is changes[0] else {}
-        for other in changes if is_saved(one) else firsts.values():
+        for other in distinct:
             if other.by is not one.by and (reason := _clash(one, other, name)):
                 labels = sorted(change.by.binding.adapter.label for change in (one, other))
                 yield f"{name}: {' and '.join(labels)} {reason}."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from adapterctl.adapters import summary
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.updates import OnParameter, Replacement
 from adapterctl.algebra import extraction, summing, unbound
 from adapterctl.algebra.fits import Budget, Outcome
@@ -114,7 +115,9 @@ def extract(
         settings = {"model": fingerprint_of(tuned, request.workers)} | asdict(budget)
         tuned.check_unchanged()
         labels = tuned.config if tuned.config.get("id2label") and role.task != "CAUSAL_LM" else {}
-        return publish(request, Product(clean, found, settings, paths, original, texts, labels))
+        product = Product(clean, found, settings, paths, original, texts, labels)
+        product.training = Training(None, "extract")
+        return publish(request, product)
 
 
 def _sum(

@@ -25,7 +25,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.fingerprints import fingerprint, fingerprint_of
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.documents import Json, render
-from adapterctl.errors import AdapterctlError, InputError, io_errors
+from adapterctl.errors import InputError, RefusedError, io_errors
 from adapterctl.exporters import peft
 from adapterctl.outputs.receipts import BaseRecord, DerivingCommand, Receipt
 from adapterctl.outputs.staging import check_destination, staged
@@ -217,9 +217,10 @@ def _registered(request: Request, product: Product, result: Derived) -> Derived:
             parents=list(dict.fromkeys(a.version or given for a, given in product.parents.items())),
             allow_base_mismatch=product.allow_base_mismatch,
         )
-    except AdapterctlError as error:
-        summary = f"Wrote {request.output}, but could not register it. {error.summary}"
+    except (InputError, RefusedError) as error:
+        kind = InputError if isinstance(error, InputError) else RefusedError
+        what = f"Wrote {request.output}, but could not register it. {error.summary}"
         hint = f"{error.hint} Then run `adapterctl add {request.output} {request.register}`."
-        raise type(error)(summary, error.problems, hint.strip()) from error
+        raise kind(what, error.problems, hint.strip()) from error
     known = [] if added.is_new else [f"{added.reference} is this adapter already."]
     return replace(result, registered=added.reference, notes=[*result.notes, *known])

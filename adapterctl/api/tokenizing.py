@@ -25,19 +25,22 @@ def of_sum(adapters: list[Adapter], chosen: int | None) -> dict[str, bytes]:
     if all(adapter.files == having[0].files for adapter in having[1:]):
         return having[0].files if having else {}
     meanings = {adapter: _meaning(adapter.files) for adapter in having}
-    fullest = max(having, key=lambda adapter: len(meanings[adapter]))
+    # A tokenizer's files go together, so one adapter's are taken whole: the one that says most.
+    fullest = max(having, key=lambda adapter: len(meanings[adapter].keys() - adapter.files.keys()))
+    files = {n: data for a in having for n, data in a.files.items() if n not in _TOKENIZER}
+    shared = _meaning(files := files | fullest.files)
     if clashes := [
-        f"{adapter.label} and {fullest.label} differ in {aspect}."
+        f"{adapter.label} differs from another in {aspect}."
         for adapter in having
         for aspect, value in meanings[adapter].items()
-        if meanings[fullest].get(aspect) != value
+        if shared.get(aspect) != value
     ]:
         raise RefusedError(
             "The adapters were saved with tokenizers or templates that clash.",
             clashes[:10],
             "To keep the first adapter's all the same, pass --tokenizer-from 1.",
         )
-    return fullest.files
+    return files
 
 
 def of_model(model: Checkpoint, base: Checkpoint) -> tuple[dict[str, bytes], bool]:

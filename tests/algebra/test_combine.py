@@ -239,7 +239,8 @@ def test_tokenizers_may_differ_in_padding_but_not_in_meaning(pair, out):
     first, second = pair
     save(first, {1: "<a>"}, padding_side="left")
     save(second, {1: "<a>", 2: "<b>"})
-    adapterctl.combine([first, second], out)
+    (first / "generation_config.json").write_text('{"top_k": 3}')
+    assert "generation_config.json" in adapterctl.combine([first, second], out).files
     assert "2" in read_json(out / "tokenizer_config.json")["added_tokens_decoder"]
     save(first, {2: "<c>"}, chat_template="U")
     with pytest.raises(RefusedError, match=r"token 2(.|\n)*chat template"):

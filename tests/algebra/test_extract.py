@@ -109,7 +109,8 @@ def test_at_full_rank_it_is_the_fine_tuned_model(tiny, family, only, save, tmp_p
     assert adapterctl.extract(tmp_path / "tuned", out, base=base.folder, rank=40).error < 1e-4
     assert_computes(base, out, wanted)
     merged = adapterctl.merge(out, tmp_path / "merged").output
-    assert distance(base.logits(base.load(merged)), wanted) < 1e-5
+    assert distance(base.logits(model := base.load(merged)), wanted) < 1e-5
+    assert model.all_tied_weights_keys == base.load().all_tied_weights_keys
 
 
 def test_added_tokens_come_whole_with_their_tokenizer(llama, tmp_path, out):

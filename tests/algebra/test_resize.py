@@ -11,7 +11,7 @@ from adapterctl.adapters.updates import LowRank
 from adapterctl.algebra.fits import Budget
 from adapterctl.algebra.truncation import truncate
 from tests.support.algebra import assert_computes, attach, least_error, updates_of
-from tests.support.files import WEIGHTS, edit_tensors, tensors_of
+from tests.support.files import WEIGHTS, edit_json, edit_tensors, tensors_of
 from tests.support.zoo import distance
 
 SIZES = st.integers(1, 24)
@@ -91,6 +91,21 @@ def test_dora_is_resized_on_the_weights_that_it_was_trained_on(llama, tmp_path, 
         for name, source in {"from-dora": folder, "from-lora": out}.items()
     ]
     assert distance(*logits) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.AdaLoraConfig(init_r=5, target_modules=["q_proj", "up_proj"], total_step=9),
+        peft.LoraConfig(r=5, target_modules=["embed_tokens", "lm_head"], modules_to_save=["norm"]),
+        peft.LoraConfig(r=5, target_modules=["v_proj"], trainable_token_indices=[9, 5]),
+    ],
+)
+def test_the_rest_of_an_adapter_passes_through_with_no_base(llama, config, tmp_path, out):
+    trained = llama.train(tmp_path / "adapter", config, size=0.1)
+    edit_json(trained.folder / "adapter_config.json", base_model_name_or_path=None)
+    adapterctl.resize(trained.folder, out, energy=1)
+    assert_computes(llama, out, trained.logits)
 
 
 def test_a_classifier_keeps_its_head(tiny, tmp_path, out):
