@@ -37,7 +37,7 @@ def factor(
 
     def work(places: list[Place]) -> Fit | None:
         found = _survey(places[0].parameter, _pairs(old[places[0]], new[places[0]]), workers)
-        return found and replace(approximate(found.matrix, budget), noise=found.noise)
+        return replace(approximate(found.matrix, budget), noise=found.noise) if found else None
 
     fits = zip(sharing.values(), workers.map(work, sharing.values()), strict=True)
     return {

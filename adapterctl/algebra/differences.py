@@ -84,7 +84,7 @@ def _steps(values: Float32Array, dtype: str) -> Float32Array:
     """The gap from each value to the next one that its type has."""
     at_one, least = _STEPS.get(dtype, (0.0, 0.0))
     powers = (values.view(np.uint32) & 0x7F800000).view(np.float32)
-    return np.maximum(powers * np.float32(at_one), np.float32(least))
+    return (powers * np.float32(at_one)).clip(min=least)
 
 
 def _noise(band: Float32Array, after: Float32Array, dtype: str) -> float:

@@ -57,7 +57,7 @@ def layouts(model: Checkpoint, base: Checkpoint, role: Role, trust: bool) -> tup
 
 def _completed(layout: Layout) -> Layout:
     """A layout that was read from the headers says nothing of the vocabulary, or of its tie."""
-    if layout.embedding or _EMBEDDING not in layout.parameters:
+    if layout.embedding or not {_EMBEDDING, _HEAD} <= layout.parameters.keys():
         return layout
     sized = {n: replace(layout.parameters[n], sized_by="vocabulary") for n in (_EMBEDDING, _HEAD)}
     ties = {} if _HEAD in layout.places else {_HEAD: _EMBEDDING}

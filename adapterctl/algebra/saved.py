@@ -18,7 +18,7 @@ def is_saved(change: Change) -> bool:
 
 def clashes(changes: dict[str, list[Change]], layout: Layout) -> list[str]:
     """Where no one adapter can do what several do. ``changes`` are by parameter."""
-    tied = defaultdict(list)
+    tied: dict[str, list[Change]] = defaultdict(list)
     for name, found in changes.items():
         tied[layout.ties.get(name, name)] += found
     return list(dict.fromkeys(problem for found in tied.values() for problem in _clashes(found)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adapterctl.adapters.binding import Bound
 from adapterctl.adapters.stacking import whole
 from adapterctl.adapters.updates import LowRank, Replacement, Shift
 from adapterctl.algebra import comparing, saved
@@ -90,13 +89,13 @@ def _stacked(
 
 def _stack(changes: list[Change], weighted: bool) -> LowRank:
     """``B1 A1 + B2 A2`` is ``[B1, B2] [A1; A2]``."""
-    parts: list[Bound] = []
-    for change in changes:
-        update = change.bound.update
-        assert isinstance(update, LowRank)
-        scale = update.scale * (change.by.weight if weighted else 1)
-        parts.append(replace(change.bound, update=replace(update, scale=scale)))
-    first = changes[0]
+    parts = [
+        replace(c.bound, update=replace(u, scale=u.scale * (c.by.weight if weighted else 1)))
+        for c in changes
+        if isinstance(u := c.bound.update, LowRank)
+    ]
+    first, update = changes[0], changes[0].bound.update
+    assert isinstance(update, LowRank)
     parameter = first.by.binding.parameter(first.bound.place.parameter)
     if parameter.kind == "unknown":  # Only the factors say which way round it is.
         parameter = replace(parameter, shape=(len(update.up), update.down.shape[1]))

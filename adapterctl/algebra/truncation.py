@@ -16,7 +16,7 @@ def truncate(update: LowRank, budget: Budget) -> Fit:
         return Fit.exact(update)
     up = update.up.astype(np.float64) * update.scale  # (out, rank)
     down = update.down.astype(np.float64)  # (rank, in)
-    left, right = np.linalg.qr(up, mode="r"), np.linalg.qr(down.T, mode="r")
+    left, right = (np.asarray(np.linalg.qr(factor, mode="r")) for factor in (up, down.T))
     outer, values, inner = np.linalg.svd(left @ right.T, full_matrices=False)
     energies = values**2
     total = float(energies.sum())

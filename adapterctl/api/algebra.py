@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Literal, Unpack
 
+from adapterctl import hub
 from adapterctl.adapters import summary
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.keys import PEFT_PREFIX
@@ -221,7 +222,7 @@ def _unquantised(location: Location) -> Checkpoint:
             f"{found.label} is quantised, which would drown the update in rounding.",
             hint="Give its 16-bit original.",
         )
-    return found
+    return replace(found, repository=found.repository or hub.snapshot_of(found.folder.resolve()))
 
 
 def _config_changes(model: Checkpoint, base: Checkpoint, allowed: bool) -> list[str]:

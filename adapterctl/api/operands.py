@@ -1,8 +1,7 @@
 """Open the adapters of `combine` and `resize`, and their base only if the result depends on it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from adapterctl.adapters import initialisations
 from adapterctl.adapters.adapter import Adapter
@@ -11,16 +10,14 @@ from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import unbound
 from adapterctl.algebra.comparing import Stored
 from adapterctl.api import inputs, kinship, sources
-from adapterctl.checkpoints.bitsandbytes import Kind
-from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.api.preparing import Preparer
+from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.layout import Layout
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.exporters import plain
 from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.changes import Contribution
 from adapterctl.merging.contributions import Ingredient, contribute, stored_at
-from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.parallel import Workers
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,18 +30,7 @@ class Operands:
     stored: Stored = field(default_factory=dict)  # The base's tensors, as training saw them.
 
 
-@dataclass(frozen=True, slots=True)
-class Opener:
-    workers: Workers
-    trust_remote_code: bool
-    base: Location | None = None
-    trained_on: Kind | Literal["none"] | None = None
-    block_size: int | None = None
-    double_quant: bool | None = None
-    initial_adapter: Location | None = None
-    ignore_fields: Collection[str] = ()
-    allow_base_mismatch: bool = False
-
+class Opener(Preparer):
     def read(self, given: list[Location], weights: Sequence[float] | None) -> list[Ingredient]:
         inputs.check_counts(given, weights, self.initial_adapter)
         adapters = [sources.read(each, self.workers, self.ignore_fields) for each in given]
@@ -68,8 +54,7 @@ class Opener:
         adapters = [ingredient.adapter for ingredient in ingredients]
         if not (self.allow_base_mismatch and self.base is not None):
             kinship.require_one_base(adapters, self.base is not None, self.workers)
-        flags = Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
-        training = kinship.training(adapters, flags)
+        training = kinship.training(adapters, self._flags)
         notes = [f"{adapter.label}: {repair}" for adapter in adapters for repair in adapter.repairs]
         if training and training.scheme and (silent := [a for a in adapters if not a.training]):
             labels = some(adapter.label for adapter in silent)
@@ -82,20 +67,18 @@ class Opener:
         for adapter in adapters:
             mismatch = sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
             notes += filter(None, [mismatch])
-        trained = as_trained(base, adapters, flags, self.trust_remote_code)
+        trained = as_trained(base, adapters, self._flags, self.trust_remote_code)
         found = [self._contribution(trained, ingredient) for ingredient in ingredients]
         notes += [f"{by.binding.adapter.label}: {r}" for by in found for r in by.binding.repairs]
         stored = stored_at(trained.weights, trained.layout)
         return Operands(found, trained.layout, training, notes, base, stored)
 
     def _open_base(self, adapters: list[Adapter], need: str | None) -> Checkpoint:
-        if self.base is not None:
-            return open_checkpoint(self.base)
         try:  # Their bases are the same, and a version knows best where that is.
-            first = max(adapters, key=lambda a: (a.version is not None, a.base is not None))
-            return inputs.recorded_base([first], self.workers)
+            return self.checkpoint(max(adapters, key=lambda a: (bool(a.version), bool(a.base))))
         except InputError as error:
-            raise InputError(f"{need}. {error.summary}", error.problems, error.hint) from error
+            why = f"{need}. " if self.base is None else ""
+            raise InputError(why + error.summary, error.problems, error.hint) from error
 
     def _contribution(self, base: TrainedBase, ingredient: Ingredient) -> Contribution:
         """Less the saved tensors that equal the base's, which clash with nothing."""

@@ -32,8 +32,8 @@ def written(command: Command) -> Command:
 
 
 def render(result: adapterctl.Derived) -> Iterator[str]:
-    ranks = [module.rank for module in result.modules] or [result.rank]
-    least = f"{min(m.rank for m in result.modules)} to " if len(set(ranks)) > 1 else ""
+    ranks = {module.rank for module in result.modules}
+    least = f"{min(ranks)} to " if len(ranks) > 1 else ""
     rank = f"rank {least}{result.rank}, " if result.rank else ""
     trained = f", for a base in {on}" if (on := result.trained_on) not in (None, "none") else ""
     yield f"Wrote {result.output}: {rank}{count(result.parameters, 'parameter')}{trained}."
