@@ -14,6 +14,8 @@ from .api.merge import MergeResult as MergeResult
 from .api.merge import merge as merge
 from .api.push import Pushed as Pushed
 from .api.registry import Registry as Registry
+from .api.report import Site as Site
+from .api.report import report as report
 from .api.unmerge import UnmergeResult as UnmergeResult
 from .api.unmerge import unmerge as unmerge
 from .api.verify import Verification as Verification

@@ -12,7 +12,7 @@ _SECTIONS = {
     "Evidence": ("gate", "eval"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
-        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull"),
+        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull", "report"),
     ),
     "Its upkeep": ("init", "gc", "fsck", "db"),
 }
