@@ -24,7 +24,7 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True, slots=True)
 class BaseRecord:
-    fingerprint: str | None  # Only `get` may not know it.
+    fingerprint: str | None  # Only `get` and `report` may not know it.
     repository: str | None = None
     revision: str | None = None
 
@@ -43,7 +43,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"]
+    command: Literal["merge", "unmerge", "get", "report"]
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.
