@@ -1,0 +1,81 @@
+"""The ``report`` verb."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adapterctl.api import sizes
+from adapterctl.checkpoints.checkpoint import Location
+from adapterctl.checkpoints.fingerprints import fingerprint
+from adapterctl.errors import io_errors
+from adapterctl.outputs.receipts import BaseRecord, Receipt
+from adapterctl.outputs.staging import staged
+from adapterctl.parallel import Progress, Workers
+from adapterctl.registry import snapshot
+from adapterctl.registry.database import Database
+from adapterctl.registry.snapshot import Record
+from adapterctl.registry.stores import Store
+from adapterctl.reports.html import addresses, site
+from adapterctl.reports.html.entries import Entry
+
+_BYTES_PER_VERSION = 30_000  # About what one with 200 modules and a verdict takes.
+
+
+@dataclass(slots=True)
+class Site:
+    index: str  # The page to open.
+    adapters: int
+    versions: int
+    pages: int = 0
+    measured: int = 0  # The versions whose weights had to be read from the store.
+    problems: list[str] = field(default_factory=list)  # Why some have no heat map.
+
+
+def report(
+    output: Location,
+    *,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Site:
+    """Write the registry as a static site, which opens from disk and holds no local path."""
+    folder, database = Path(output).expanduser(), Database()
+    with database.reading() as session:
+        taken = snapshot.take(session)
+    records, store = taken.records, Store.of(database)
+    places = [str(database), store.address]
+    own = [Path(place) for place in places if "://" not in place]
+    result = Site(str(folder / addresses.INDEX), len(taken.names), len(records))
+    with (
+        io_errors(),
+        Workers(threads, progress) as workers,
+        staged(folder, own, len(records) * _BYTES_PER_VERSION, force) as stage,
+    ):
+        entries = _entries(database, store, records, workers, result)
+        for name, text in site.files(taken, entries, places):
+            stage.put(name, text.encode())
+            result.pages += name.endswith(".html")
+        stage.seal(
+            Receipt(
+                command="report",
+                base=BaseRecord(None),
+                results={"adapters": result.adapters, "versions": result.versions},
+                fingerprint=fingerprint({}, {}),
+                shards={},
+                files=dict(sorted(stage.digests.items())),
+            )
+        )
+    result.problems = list(dict.fromkeys(result.problems))
+    return result
+
+
+def _entries(
+    database: Database, store: Store, records: list[Record], workers: Workers, result: Site
+) -> Iterator[Entry]:
+    workers.expect(len(records))
+    reports, sized = snapshot.reports(database, records), sizes.of_records(store, records, workers)
+    for record, figures, found in zip(records, reports, sized, strict=True):
+        result.measured += found.is_new
+        result.problems += filter(None, [found.fault])
+        workers.advance(1)
+        yield Entry.of(record, figures, found.norms)

@@ -1,0 +1,121 @@
+"""Time `report` on a registry of 1,000 different versions, with and without their sizes cached.
+
+Each version has weights of its own on every linear layer of SmolLM2-135M-Instruct, a tag, a note,
+a parent, and a verdict under the general suite on made-up scores. The first is really added. The
+others are written straight to the store and the database, which is quicker.
+"""
+
+import argparse
+import io
+import os
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+import adapterctl
+from adapterctl.checkpoints import headers
+from adapterctl.evaluation.scores import Scores, Series
+from adapterctl.evaluation.suites import load_suite
+from adapterctl.evaluation.verdicts import Run, decide
+from adapterctl.registry import aliases, results, verdicts, versions
+from adapterctl.registry.database import Database
+from adapterctl.registry.references import parse
+from adapterctl.registry.stores import Store
+from adapterctl.registry.values import File, Parent, Result
+from benchmarks import inputs
+from benchmarks.timing import measure, side_by_side
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS = "adapter_model.safetensors"
+EACH = 10
+CLI = Path(sys.executable).with_name("adapterctl")
+
+
+def made_up(suite, random, harm):
+    """A model's scores on each task. Those with no harm are the base's."""
+    for number, task in enumerate(suite.tasks):
+        found, items = task.settings, [str(n) for n in range(len(task.items))]
+        start = np.random.default_rng(number).uniform(0.5, 2, len(items))
+        loss = start + harm * found.max_drop * random.normal(1, 2, len(items))
+        series = {found.metric: Series.of(-loss if found.rises else loss)}
+        others = {"acc": 0.6 - harm / 20, "acc_norm": 0.6 - harm / 25} if found.rises else {}
+        excerpts = ["An item's text, of about the length that the gate keeps. " * 2] * len(items)
+        others["kl"] = harm / 10
+        yield Scores(origin="run", items=items, excerpts=excerpts, series=series, summaries=others)
+
+
+def judge(session, row, suite, random):
+    base = Run(BASE, row.base.fingerprint, list(made_up(suite, random, 0)))
+    run = Run(row.label, row.digest, list(made_up(suite, random, random.exponential(0.5))))
+    subject, verdict = results.subject_of(row), decide(suite, base, run)
+    for task, scores in zip(suite.tasks, run.scores, strict=True):
+        result = Result(task.name, scores.metrics, len(scores.items))
+        results.put(session, f"{row.digest} {task.name}", subject, result)
+    verdicts.record(session, subject, suite.name, suite.digest, verdict.verdict, asdict(verdict))
+
+
+def fill(folder, base, adapter, total):
+    random, suite = np.random.default_rng(0), load_suite("general")
+    header = headers.read(adapter / WEIGHTS).raw
+    values = np.fromfile(adapter / WEIGHTS, np.float32, offset=len(header))
+    with adapterctl.Registry(folder / "registry.db") as registry:
+        registry.add(adapter, "adapter-0", base=base)
+        blobs = Store.of(Database()).blobs
+        with Database().writing() as session:
+            row = versions.resolve(session, parse("adapter-0"))
+            draft = versions.draft_of(row)
+            config = [file for file in versions.files_of(session, row) if file.name != WEIGHTS]
+            for number in range(total):
+                if number:
+                    own = values * np.float32(random.uniform(0.5, 2))
+                    file = File(WEIGHTS, *blobs.take(io.BytesIO(header + own.tobytes())))
+                    parents = [Parent(row.digest, row.label)]
+                    new = replace(draft, digest=file.sha256, parents=parents)
+                    name = f"adapter-{number // EACH}"
+                    row = versions.insert(session, name, new, [*config, file])
+                versions.annotate(session, row, {"team": f"team-{number % 7}"}, f"Run {number}.")
+                judge(session, row, suite, random)
+                aliases.promote(session, row, "staging")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--versions", type=int, default=1000)
+    parser.add_argument("--rank", type=int, default=8)
+    arguments = parser.parse_args()
+    work, total = arguments.work.absolute(), arguments.versions
+    base = inputs.base(work, BASE)
+    adapter = inputs.adapter(work, base, arguments.rank)
+    home = work / f"report-{total}-r{arguments.rank}"
+    inputs.once(home, lambda folder: fill(folder, base, adapter, total))
+    os.environ["ADAPTERCTL_HOME"] = str(home)
+    scratch = work / "report-scratch"
+
+    def report(cache, output=scratch / "site"):
+        return ["env", f"ADAPTERCTL_CACHE={cache}", CLI, "report", "-o", output, "--force"]
+
+    measure(report(home / "cache", home / "site"))
+    commands = {
+        "Sizes cached, as `add` or an earlier report leaves them": report(home / "cache"),
+        "An empty cache: every version's weights are read": report(scratch / "cache"),
+    }
+    found = side_by_side(commands, scratch, [home], arguments.rounds)
+    weights = (adapter / WEIGHTS).stat().st_size / 1e6
+    site = sum(path.stat().st_size for path in (home / "site").rglob("*") if path.is_file()) / 1e6
+    print(f"{total:,} versions of {weights:.1f} MB each make a site of {site:.0f} MB.\n")
+    print("| Run | Seconds (range) | Peak MB |")
+    print("|---|---|---|")
+    for name, own in found.items():
+        spread = f"{own.fastest:.1f}-{own.slowest:.1f}"
+        print(f"| {name} | {own.seconds:.1f} ({spread}) | {own.megabytes:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
