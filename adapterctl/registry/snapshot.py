@@ -24,6 +24,11 @@ class Record:
     rulings: dict[int, Ruling] = field(default_factory=dict)  # Each suite's last, newest first.
     events: list[Event] = field(default_factory=list)
 
+    @property
+    def latest(self) -> list[Ruling]:
+        """One for each suite's name, so none under a suite as it was before an edit."""
+        return list({ruling.suite: ruling for ruling in reversed(self.rulings.values())}.values())
+
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:

@@ -62,12 +62,21 @@ class Renderer:
             auto_reload=False,
         )
         self._templates.globals |= {
-            **{"at": addresses, "heat": heat, "intervals": intervals, "wording": wording},
-            **{"count": errors.count, "release": __version__, "start": Markup(START)},
+            "at": addresses,
+            "heat": heat,
+            "intervals": intervals,
+            "wording": wording,
+            "count": errors.count,
+            "release": __version__,
+            "start": Markup(START),
         }
         self._templates.filters |= {
-            **{"text": text, "public": public_name, "size": errors.size, "some": errors.some},
-            **{"grouped": "{:,}".format, "short": "{:g}".format},
+            "text": text,
+            "public": public_name,
+            "size": errors.size,
+            "some": errors.some,
+            "grouped": "{:,}".format,
+            "short": "{:g}".format,
         }
 
     def page(self, template: str, root: str, **values: Any) -> str:

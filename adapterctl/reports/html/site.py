@@ -19,6 +19,7 @@ PER_PAGE = 100
 
 _SCRIPT, _SEARCHED = "search.js", "searched.js"
 _NEAR_PAGES = 2
+_GRAVEST_FIRST = ("refuse", "inconclusive", "pass")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,9 @@ def _holders(records: list[Record]) -> list[tuple[str, Record]]:
 
 
 def _standing(record: Record) -> str | None:
-    return next((ruling.verdict for ruling in record.rulings.values()), None)
+    """A pass under one suite does not hide a refusal under another."""
+    found = {ruling.verdict for ruling in record.latest}
+    return next((outcome for outcome in _GRAVEST_FIRST if outcome in found), None)
 
 
 def _totals(snapshot: Snapshot) -> dict[str, object]:
@@ -115,7 +118,7 @@ def _searched(snapshot: Snapshot, family: Lineage, renderer: Renderer) -> str:
     def row(record: Record) -> list[object]:
         version = record.version
         facts = [
-            *(f"@{alias}" for alias in version.aliases),
+            *(f"{version.name}@{alias}" for alias in version.aliases),
             *(f"{key}={value}" for key, value in version.tags.items()),
             *(line for note in record.notes for line in note.text.splitlines()),
             *(f"from:{parent.label}" for parent in family.parents(version)),

@@ -79,7 +79,9 @@ def _scores(entry: Entry) -> Iterator[tuple[str, _Score]]:
             yield metric, _Score(version, result, value, judged.get((result.task, metric, value)))
 
 
-def _trend(task: str, metric: str, scores: list[_Score], xs: dict[int, float], step: float) -> Trend:
+def _trend(
+    task: str, metric: str, scores: list[_Score], xs: dict[int, float], step: float
+) -> Trend:
     judged = {xs[score.version.version]: score.judged for score in scores if score.judged}
     values = [score.value for score in scores] + [found.baseline for found in judged.values()]
     low, high = min(values), max(values)

@@ -26,16 +26,12 @@ function load() {
 }
 
 function matches(terms) {
+  // A version is matched whole, or support:1 would find support:10 and from:support:1 too.
+  const words = terms.map((term) => (/[a-z].*:\d+$/.test(term) ? ` ${term} ` : term));
   return window.searched.flatMap(([name, folder, versions]) => {
     const hits = versions.filter(([number, verdict, facts, digest]) => {
-      const text = `${name}:${number} ${verdict ?? ""} ${facts}`.toLowerCase();
-      const aliases = facts.match(/^(@\S+ · )*/)[0].replaceAll("@", `${name.toLowerCase()}@`);
-      return terms.every(
-        (term) =>
-          text.includes(term) ||
-          aliases.includes(term) ||
-          (term.length >= 6 && digest.startsWith(term)),
-      );
+      const text = ` ${name}:${number} ${verdict ?? ""} ${facts} `.toLowerCase();
+      return words.every((word) => text.includes(word) || (word.length >= 6 && digest.startsWith(word)));
     });
     const rank = name.toLowerCase() === terms[0] ? 0 : name.toLowerCase().includes(terms[0]) ? 1 : 2;
     return hits.length ? [{ name, folder: new URL(folder, root), hits, rank }] : [];
