@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from adapterctl import cache
 from adapterctl.adapters import entries, folders, keys, mlx, settings
 from adapterctl.adapters.adapter import Adapter
@@ -57,8 +59,8 @@ def of_records(store: Store, records: Iterable[Record], workers: Workers) -> Ite
             return Sizes(None, fault=outage())
         try:
             with io_errors(), tempfile.TemporaryDirectory(prefix="adapterctl-") as scratch:
-                adapter = _read(record.version.digest, _fetch(store, record, Path(scratch)))
-                return Sizes(remember(adapter), is_new=True)
+                found = _fetch(store, record, Path(scratch))
+                return Sizes(remember(_read(record.version.digest, found)), is_new=True)
         except InputError as error:
             return Sizes(None, fault=f"{record.version.reference}: {error.summary}")
 
@@ -85,7 +87,7 @@ def _read(digest: str, found: folders.Found) -> Adapter:
     shard = Shard.open(found.files[found.weights], found.weights)
     saved = shard.tensors
     if shard.header:
-        data = Tensor.of_file(shard.path).bytes()
+        data = np.asarray(np.memmap(shard.path, mode="r"))  # Fresh memory would cost more.
         saved = {
             key: Tensor(t.dtype, t.shape, data[t.offset : t.offset + t.nbytes])
             for key, t in saved.items()

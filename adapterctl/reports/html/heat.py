@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 SHADES = 10
 
 _IN_LAYER = re.compile(r"(?:(?P<stack>.*?)\.)??(?P<layer>[0-9]{1,6})(?:\.(?P<part>.+))?", re.DOTALL)
@@ -30,6 +32,14 @@ class Stack:
     @property
     def labelled(self) -> list[int]:
         return self.layers[:: math.ceil(len(self.layers) / _MOST_LABELS)]
+
+    def markup(self, part: str) -> Markup:
+        """A row's cells. They hold only our own figures, and would double a template's time."""
+        cells = [
+            f'<td class="s{shade}" title="layer {layer}: {size}">{size}</td>' if size else "<td></td>"
+            for layer, shade, size in self.rows[part]
+        ]
+        return Markup("".join(cells))
 
 
 @dataclass(frozen=True, slots=True)
