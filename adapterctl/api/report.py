@@ -43,7 +43,7 @@ def report(
     with database.reading() as session:
         taken = snapshot.take(session)
     records, store = taken.records, Store.of(database)
-    places = [str(database), store.address]
+    places = [str(database), store.address.partition("?")[0]]
     own = [Path(place) for place in places if "://" not in place]
     result = Site(str(folder / addresses.INDEX), len(taken.names), len(records))
     with (

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from adapterctl import cache
 from adapterctl.adapters import entries, folders, keys, mlx, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.norms import update_norms
-from adapterctl.checkpoints.checkpoint import Shard
+from adapterctl.checkpoints import headers, pickles
+from adapterctl.checkpoints.checkpoint import PICKLED
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import read_object
 from adapterctl.errors import InputError, io_errors
@@ -25,7 +24,9 @@ from adapterctl.registry.stores import Store
 Norms = dict[str, float | None]
 
 _KIND, _FORMAT = "sizes", 1
-_repair = functools.lru_cache(maxsize=16)(keys.repair)  # Most versions have the same tensor names.
+# Most versions have the same tensor names and shapes as the one before.
+_repair = functools.lru_cache(maxsize=16)(keys.repair)
+_parse = functools.lru_cache(maxsize=16)(headers.parse)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,17 +85,21 @@ def _fetch(store: Store, record: Record, scratch: Path) -> folders.Found:
 def _read(digest: str, found: folders.Found) -> Adapter:
     """Its updates alone. The reader's digests and checks take most of its time; `add` ran them."""
     config = read_object(found.files[folders.CONFIG])
-    shard = Shard.open(found.files[found.weights], found.weights)
-    saved = shard.tensors
-    if shard.header:
-        data = np.asarray(np.memmap(shard.path, mode="r"))  # Fresh memory would cost more.
-        saved = {
-            key: Tensor(t.dtype, t.shape, data[t.offset : t.offset + t.nbytes])
-            for key, t in saved.items()
-        }
+    saved = _tensors(found.files[found.weights], found.weights)
     if mlx.recognises(config):
         config, saved = mlx.as_peft(config, saved, folders.CONFIG)
     config.setdefault("peft_type", "BOTTLENECK")
     tensors = {name: saved[key] for key, name in _repair(tuple(saved)).keys.items()}
     updates = entries.parse(config, tensors)[0] if settings.changes_only_weights(config) else []
     return Adapter(digest, digest, "", config["peft_type"], config, tensors, updates)
+
+
+def _tensors(path: Path, name: str) -> dict[str, Tensor]:
+    if name.endswith(PICKLED):
+        return pickles.read(path)
+    placed = _parse(headers.read_raw(path), Path(name)).tensors
+    data = Tensor.of_file(path).bytes()
+    return {
+        key: Tensor(t.dtype, t.shape, data[t.offset : t.offset + t.nbytes])
+        for key, t in placed.items()
+    }

@@ -36,7 +36,9 @@ class Stack:
     def markup(self, part: str) -> Markup:
         """A row's cells. They hold only our own figures, and would double a template's time."""
         cells = [
-            f'<td class="s{shade}" title="layer {layer}: {size}">{size}</td>' if size else "<td></td>"
+            f'<td class="s{shade}" title="layer {layer}: {size}">{size}</td>'
+            if size
+            else "<td></td>"
             for layer, shade, size in self.rows[part]
         ]
         return Markup("".join(cells))
@@ -62,8 +64,8 @@ def lay_out(sizes: Mapping[str, float | None], spec: str = ".3g") -> HeatMap:
             row[layer] = math.hypot(row.get(layer, 0), size)
         else:
             others[module] = size
-    rows = (others, *(row for parts in stacks.values() for row in parts.values()))
-    every = [size for row in rows for size in row.values()]
+    rows = (row for parts in stacks.values() for row in parts.values())
+    every = [*others.values(), *(size for row in rows for size in row.values())]
     largest = max(filter(math.isfinite, every), default=None)
 
     def cell(layer: int, size: float | None) -> Cell:

@@ -54,7 +54,7 @@ def files(
     family = Lineage(versions)
     protected = {(rule.name, rule.alias) for rule in snapshot.protections}
     shared = {"family": family, "protected": protected, "base_name": base_name}
-    shared |= {"details": _details, "node": lineage, "most": PER_PAGE}
+    shared |= {"details": _details, "chart": trends.chart, "node": lineage, "most": PER_PAGE}
 
     for name in (rendering.STYLE, _SCRIPT):
         yield name, rendering.static(name)
@@ -70,8 +70,7 @@ def files(
         own = shared | {"name": name, "newest": records[0].version, "holders": _holders(records)}
         for paging in _pages(len(records)):
             shown = list(islice(entries, len(paging.span)))
-            found = {"paging": paging, "entries": shown, "trends": trends.chart(shown[::-1])}
-            found["events"] = snapshot.events.get(name, [])
+            found = {"paging": paging, "entries": shown, "events": snapshot.events.get(name, [])}
             page = renderer.page("adapter.html", "../../", **own, **found)
             yield str(addresses.adapter(name, paging.page)), page
             for at, entry in zip(paging.span, shown, strict=True):
