@@ -287,9 +287,11 @@ const pause = () => new Promise((done) => setTimeout(done, 200));
   for (const query of QUERIES) {
     page.activeElement.value = query;
     page.activeElement.dispatchEvent(new Event("input"));
+    page.activeElement.dispatchEvent(new Event("change"));
     await pause();
     found.hits[query] = [...page.querySelectorAll("#hits li a")].map((a) => a.text);
   }
+  found.address = page.location.search;
   document.querySelector("pre").textContent = JSON.stringify(found);
 })();
 </script>"""
@@ -316,4 +318,4 @@ def test_pages_fit_a_phone_in_either_theme_and_search_by_keyboard(site, tmp_path
     (probe := tmp_path / "probe.html").write_text(script)
     flags = ("--allow-file-access-from-files", f"--blink-settings=preferredColorScheme={scheme}")
     found = json.loads(in_chromium(probe.as_uri(), *flags).findtext(".//pre"))
-    assert found == {"looks": [[colour, True]] * 4, "hits": hits}
+    assert found == {"looks": [[colour, True]] * 4, "hits": hits, "address": "?q=nothing"}
