@@ -33,6 +33,8 @@ from .api.plan import plan_serve as plan_serve
 from .api.plan import plan_train as plan_train
 from .api.push import Pushed as Pushed
 from .api.registry import Registry as Registry
+from .api.report import Site as Site
+from .api.report import report as report
 from .api.run import Generation as Generation
 from .api.run import run as run
 from .api.train import Trained as Trained

@@ -15,7 +15,7 @@ _SECTIONS = {
     "Algebra": ("combine", "resize", "extract", "diff"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
-        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull"),
+        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull", "report"),
     ),
     "Its upkeep": ("init", "gc", "fsck", "db"),
 }

@@ -26,7 +26,7 @@ ExportCommand = Literal["export gguf", "export onnx", "export peft", "export vll
 
 @dataclass(frozen=True, slots=True)
 class BaseRecord:
-    fingerprint: str | None  # Only `get` may not know it.
+    fingerprint: str | None  # Only `get` and `report` may not know it.
     repository: str | None = None
     revision: str | None = None
 
