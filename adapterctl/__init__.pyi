@@ -4,6 +4,8 @@ from .api.evaluate import Evaluation as Evaluation
 from .api.evaluate import eval_import as eval_import
 from .api.evaluate import eval_record as eval_record
 from .api.evaluate import eval_run as eval_run
+from .api.export_onnx import OnnxExport as OnnxExport
+from .api.export_onnx import export_onnx as export_onnx
 from .api.gate import GateInconclusiveError as GateInconclusiveError
 from .api.gate import GateRefusedError as GateRefusedError
 from .api.gate import gate as gate

@@ -9,6 +9,7 @@ import adapterctl
 
 _SECTIONS = {
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
+    "Serving": ("export",),
     "Evidence": ("gate", "eval"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
