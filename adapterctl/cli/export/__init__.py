@@ -2,9 +2,9 @@
 
 import click
 
-from adapterctl.cli.export import onnx
+from adapterctl.cli.export import gguf, onnx, peft, vllm
 
 
-@click.group("export", commands=[onnx.command])
+@click.group("export", commands=[gguf.command, onnx.command, peft.command, vllm.command])
 def command() -> None:
     """Write adapters in the form that a server or runtime takes."""
