@@ -1,4 +1,4 @@
-"""Facts that are slow to work out and safe to lose, kept as JSON in the user's cache folder."""
+"""Facts that are slow to work out and safe to lose, kept in the user's cache folder."""
 
 import contextlib
 import json
@@ -6,6 +6,8 @@ import os
 import uuid
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from adapterctl.documents import digest_of
 
@@ -33,11 +35,28 @@ def get(kind: str, key: object) -> Any:
 
 
 def put(kind: str, key: object, value: object) -> None:
-    path = _path(kind, key)
+    _write(_path(kind, key), json.dumps([digest_of(value), value]).encode())
+
+
+def get_bytes(kind: str, digest: str) -> bytes | None:
+    try:
+        data = (folder(kind) / digest).read_bytes()
+    except OSError:
+        return None
+    return data if blake3(data).hexdigest() == digest else None
+
+
+def put_bytes(kind: str, data: bytes) -> str:
+    """Keep what is too large for JSON. Returns the digest that `get_bytes` finds it by."""
+    _write(folder(kind) / (digest := blake3(data).hexdigest()), data)
+    return digest
+
+
+def _write(path: Path, data: bytes) -> None:
     partial = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_text(json.dumps([digest_of(value), value]))
+        partial.write_bytes(data)
         partial.replace(path)
     except OSError:  # A read-only or full cache costs time, never the result.
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.api import export_onnx
 from adapterctl.api.inquiry import Findings, Inquiry
 from adapterctl.merging.bases import TrainedBase
 
@@ -16,7 +17,9 @@ class Target:
     check: Callable[[Inquiry], Findings]
 
 
-TARGETS: dict[str, Target] = {}
+TARGETS: dict[str, Target] = {
+    "onnx": Target(export_onnx.obstacles_to, export_onnx.check),
+}
 
 
 def verdicts(adapter: Adapter, base: TrainedBase | None) -> dict[str, list[str]]:

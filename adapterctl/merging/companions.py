@@ -51,7 +51,7 @@ def _shadowing(saved: dict[str, bytes]) -> set[str]:
         names |= set(folders.TOKENIZER_SETTINGS)
     if saved.keys() & set(folders.VOCABULARIES):
         names.add(_TOKENIZER)
-    inline = _document(dict(saved), _TOKENIZER_CONFIG).get("chat_template")
+    inline = document(dict(saved), _TOKENIZER_CONFIG).get("chat_template")
     if inline or saved.keys() & set(folders.TEMPLATES):
         names |= set(folders.TEMPLATES)
     return names
@@ -60,19 +60,19 @@ def _shadowing(saved: dict[str, bytes]) -> set[str]:
 def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
     """Keep the model and its new tokenizer working together."""
     notes = []
-    old, new = (_document(found, _TOKENIZER_CONFIG) for found in (own, result))
+    old, new = (document(found, _TOKENIZER_CONFIG) for found in (own, result))
     template = old.get("chat_template")
     if isinstance(template, str) and not (
         new.get("chat_template") or result.keys() & folders.TEMPLATES
     ):
         result[folders.TEMPLATES[0]] = template.encode()
-    ids = _added_tokens(result)
+    ids = added_tokens(result)
     rows = text_section(config).get("vocab_size")
     highest = max(ids.values(), default=0)
     if (
         isinstance(rows, int)
         and highest >= rows
-        and highest > max(_added_tokens(own).values(), default=0)
+        and highest > max(added_tokens(own).values(), default=0)
     ):
         raise InputError(
             f"The adapter's tokenizer has token {highest:,}; the model has {rows:,} embeddings.",
@@ -80,7 +80,7 @@ def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
         )
     end = _content(new.get("eos_token"))
     if end != _content(old.get("eos_token")) and end in ids:
-        generation = _document(result, _GENERATION)
+        generation = document(result, _GENERATION)
         stops = generation.get("eos_token_id", config.get("eos_token_id"))
         stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
         if ids[end] not in stops:
@@ -94,30 +94,35 @@ def _set_padding(result: Files, config: Json) -> list[str]:
     classifies = "ForSequenceClassification" in str(config.get("architectures"))
     if not classifies or text_section(config).get("pad_token_id") is not None:
         return []
-    token = _content(_document(result, _TOKENIZER_CONFIG).get("pad_token"))
-    if (found := _added_tokens(result).get(token)) is None:
+    token = special_token(result, "pad_token")
+    if (found := added_tokens(result).get(token)) is None:
         return []
     text_section(config)["pad_token_id"] = found
     return [f"Set pad_token_id to the tokenizer's {token}."]
 
 
-def _added_tokens(found: Files) -> dict[str, int]:
+def added_tokens(found: Files) -> dict[str, int]:
     """Their ids, from wherever a fast or a slow tokenizer keeps them."""
-    ids = _document(found, "added_tokens.json")
-    listed = _document(found, _TOKENIZER).get("added_tokens")
+    ids = document(found, "added_tokens.json")
+    listed = document(found, _TOKENIZER).get("added_tokens")
     if isinstance(listed, list):
         ids |= {_content(token): token.get("id") for token in listed if isinstance(token, dict)}
-    numbered = _document(found, _TOKENIZER_CONFIG).get("added_tokens_decoder")
+    numbered = document(found, _TOKENIZER_CONFIG).get("added_tokens_decoder")
     if isinstance(numbered, dict):
         ids |= {_content(token): int(n) for n, token in numbered.items() if n.isdecimal()}
     return {token: number for token, number in ids.items() if isinstance(number, int)}
+
+
+def special_token(found: Files, role: str) -> str:
+    """The text of the tokenizer's ``eos_token``, say."""
+    return _content(document(found, _TOKENIZER_CONFIG).get(role))
 
 
 def _content(token: Any) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
 
 
-def _document(found: Files, name: str) -> Json:
+def document(found: Files, name: str) -> Json:
     return parse_object(_bytes(found[name]), name) if name in found else {}
 
 

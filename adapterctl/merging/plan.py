@@ -10,6 +10,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.headers import Shaped
 from adapterctl.checkpoints.layout import Layout
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
+from adapterctl.documents import Json
 from adapterctl.errors import InputError, some
 from adapterctl.merging import companions, configs
 from adapterctl.merging.bases import TrainedBase
@@ -31,6 +32,7 @@ class MergePlan:
     steps: dict[str, Step]  # By output name.
     packed: dict[str, PackedStep]  # Each makes all the tensors of one quantised weight.
     sharding: sharding.Sharding
+    config: Json  # The output's.
     files: companions.Files
     prefix: str  # What the output puts before the base's tensor names.
     repairs: list[str]
@@ -89,6 +91,7 @@ def plan_merge(
         steps,
         packed,
         shards,
+        config,
         files,
         inventory.prefix,
         repairs,
@@ -113,7 +116,8 @@ def _inventory(
     inventory = Inventory() if problems else take_inventory(base, layout, contributions, dtype)
     problems += inventory.problems
     steps = inventory.steps.values()
-    if not problems and not any(s.is_updated or s.rows or not s.base_name for s in steps):
+    changes = any(s.is_updated or s.rows or not s.base_name for s in steps)
+    if ingredients and not (problems or changes):
         problems.append("It changes nothing: the tensors that it saved equal the base's.")
     if problems:
         labels = some(ingredient.adapter.label for ingredient in ingredients)

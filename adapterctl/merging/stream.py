@@ -44,7 +44,7 @@ def run(
     for tile, base, merged, retention in merged_tiles(step, seed, range(_height(step))):
         total += retention
         if problem is None and not retention.is_finite:
-            problem = _diagnose(step, base)
+            problem = diagnose(step, base)
         if hasher:
             hasher.update(base.data)
         if finder:
@@ -110,11 +110,12 @@ def _convert(step: Step, tile: Tile, base: Bytes, merged: Bytes) -> Retention:
     return Retention(missed=math.inf if overflowed else 0.0)
 
 
-def _diagnose(step: Step, base: Bytes) -> str:
+def diagnose(step: Step, base: Bytes, wider: str = "bfloat16 or float32") -> str:
+    """Why a tile did not come out finite. ``wider`` names the types to suggest."""
     weights = Tensor(step.source.dtype, (-1,), base).values()
     if step.is_updated and not np.isfinite(weights).all():
         return f"{step.name} holds NaN or infinity in the base."
     if any(term.gain is not None and not np.isfinite(term.gain).all() for term in step.terms):
         return f"{step.name} has a row of zeros, whose direction DoRA leaves undefined."
-    wider = " Pass --dtype bfloat16 or float32." if step.dtype == "F16" else ""
-    return f"{step.name} overflows {FLOAT_NAMES[step.dtype]} to infinity.{wider}"
+    advice = f" Pass --dtype {wider}." if step.dtype == "F16" else ""
+    return f"{step.name} overflows {FLOAT_NAMES[step.dtype]} to infinity.{advice}"

@@ -37,8 +37,8 @@ class Probes:
     def __init__(self, model: Any, base: Checkpoint, bindings: Sequence[Binding]) -> None:
         generator = torch.Generator().manual_seed(0)
         bound = [bound for binding in bindings for bound in binding.bound]
-        trained = [i for b in bound if isinstance(b.update, Rows) for i in b.update.indices]
-        self._inputs = _model_inputs(model, base, trained[:_MOST_TRAINED_TOKENS], generator)
+        trained = trained_tokens(bindings)
+        self._inputs = _model_inputs(model, base, trained, generator)
         self._calls: dict[str, tuple[Any, Any]] = {}
         hooks = []
         for path in sorted({b.place.module for b in bound} - {""}):
@@ -74,6 +74,11 @@ class Probes:
             output = model.get_submodule(path)(*args, **kwargs)
             modules[path] = (output[0] if isinstance(output, tuple) else output).flatten().clone()
         return Response(whole, modules)
+
+
+def trained_tokens(bindings: Sequence[Binding]) -> list[int]:
+    updates = (bound.update for binding in bindings for bound in binding.bound)
+    return [index for update in updates if isinstance(update, Rows) for index in update.indices]
 
 
 def _has_own_inputs(module: Any) -> bool:
@@ -114,11 +119,11 @@ def _model_inputs(
     fields = fields if config.is_encoder_decoder else [n for n in fields if n == "input_ids"]
     if not fields:
         return [other]
-    rows = _token_rows(model, base, trained, generator)
+    rows = token_rows(model, base, trained, generator)
     return [other | dict.fromkeys(fields, torch.tensor([row])) for row in rows]
 
 
-def _token_rows(
+def token_rows(
     model: Any, base: Checkpoint, trained: list[int], generator: torch.Generator
 ) -> list[list[int]]:
     text = model.config.get_text_config()
@@ -131,7 +136,8 @@ def _token_rows(
         rows = torch.randint(count, (len(_TEXTS), _RANDOM_TOKENS), generator=generator).tolist()
         if isinstance(end := getattr(text, "eos_token_id", None), int) and end < count:
             rows = [[*(token for token in row if token != end), end] for row in rows]
-    rows[0][1:1] = [*trained, count - 1]  # The last row is a new one when the vocabulary grew.
+    # The last row is a new one when the vocabulary grew.
+    rows[0][1:1] = [*trained[:_MOST_TRAINED_TOKENS], count - 1]
     limits = [getattr(text, n, None) for n in ("max_position_embeddings", "max_target_positions")]
     longest = min(
         (limit - 2 for limit in limits if isinstance(limit, int) and limit > 2), default=None

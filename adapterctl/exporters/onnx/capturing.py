@@ -1,0 +1,45 @@
+"""Have an exporter make a model's graphs, and keep all of them but the weights. Slow to import."""
+
+import contextlib
+import io
+
+import torch
+
+from adapterctl.checkpoints.architectures import quietly
+from adapterctl.errors import AdapterctlError, InputError
+from adapterctl.exporters.onnx import building, editing, mapping, standins
+from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.templates import MODEL, Template
+
+
+def capture(source: Source, dtype: str) -> Template:
+    chatter = contextlib.redirect_stdout(io.StringIO())
+    try:
+        with quietly(), chatter, torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return _capture(source, dtype)
+    except (AdapterctlError, MemoryError, OSError):
+        raise
+    except Exception as error:  # A model's own code, and either exporter, can raise anything.
+        cause = error.__cause__ or error
+        raise InputError(
+            f"{source.architecture} can't be traced to ONNX.",
+            [f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"],
+            "`adapterctl merge` writes it as a checkpoint.",
+        ) from error
+
+
+def _capture(source: Source, dtype: str) -> Template:
+    model = standins.build(source, dtype)
+    parameters = standins.values_of(model, source)
+    if building.takes(model):
+        exporter, (built, genai) = building.EXPORTER, building.build(model, dtype)
+        made = {MODEL: (built, mapping.discover(built.graph, parameters))}
+    else:
+        from adapterctl.exporters.onnx import tracing
+
+        exporter, (made, genai) = tracing.EXPORTER, tracing.trace(model, source, parameters)
+    for built, weights in made.values():
+        mapping.prove(built.graph, weights, parameters)
+    return Template(
+        exporter, {n: editing.without_weights(*each) for n, each in made.items()}, genai
+    )

@@ -1,0 +1,134 @@
+"""Judge an exported folder against its adapters, attached to the base. See docs/onnx.md."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from adapterctl.errors import RefusedError
+from adapterctl.exporters.onnx import building
+from adapterctl.exporters.onnx.editing import QUANTISED
+from adapterctl.exporters.onnx.expecting import Expected, Rounded, expect
+from adapterctl.exporters.onnx.folders import Job
+from adapterctl.exporters.onnx.recipes import Array
+from adapterctl.exporters.onnx.running import Arrays, Runner, read_graphs
+from adapterctl.runtime import loading
+from adapterctl.runtime.loading import Reference
+
+_TOLERANCE = 1e-3
+_SHARE_OF_LARGEST = {"F32": 2e-5, "F16": 2e-2}  # The tolerance, where outputs are large.
+_STRENGTH_MARGIN = 0.25
+_INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their size.
+
+
+@dataclass(frozen=True, slots=True)
+class Parity:
+    difference: float  # The largest, of any output in any case.
+    tolerance: float
+    strength: float | None  # The share of the adapter's effect that the graph shows.
+    distance: float | None  # From the attached adapter, relative to that effect.
+    problems: list[str]
+
+
+def check(folder: Path, job: Job, references: Sequence[Reference], threads: int) -> list[Parity]:
+    """One for each of the job's adapters, or for its model; then one for a swappable's base."""
+    names: list[str | None] = list(job.names) if job.swappable and job.names else [None]
+    if job.swappable and job.names and not job.base.blank:
+        names, references = [*names, None], [*references, replace(references[0], attachments=[])]
+    loading.require_memory(references[0], "--no-verify exports without running the model.")
+    graphs = read_graphs(folder)
+    first = next(iter(graphs.values()))
+    quantised = " ".join(
+        p.value for g in graphs.values() for p in g.metadata_props if p.key == QUANTISED
+    )
+    rounded = None
+    if job.bits:
+        rounded = Rounded(quantised.split(), job.bits, job.dtype, job.base, job.stored)
+    padding = job.stored.config.get("pad_token_id")
+    # Each model is gone before the next is loaded, and the last before ONNX Runtime's.
+    expected = [expect(reference, first.graph, padding, rounded) for reference in references]
+    pads_left = first.producer_name != building.EXPORTER
+    with _refusing(folder, list(graphs)):
+        runner = Runner(folder, pads_left, threads, exact=True)
+        found = [_judge(runner, *each, job.dtype) for each in zip(names, expected, strict=True)]
+        if not job.bits:
+            return found
+        del runner
+        runner = Runner(folder, pads_left, threads, exact=False)
+        return [_as_shipped(runner, *each) for each in zip(names, expected, found, strict=True)]
+
+
+@contextmanager
+def _refusing(folder: Path, graphs: list[str]) -> Iterator[None]:
+    try:
+        for name in graphs:
+            onnx.checker.check_model(folder / name)
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        problem = f"{type(error).__name__}: {error}"
+        raise RefusedError("The graph does not run in ONNX Runtime.", [problem]) from error
+
+
+def _flat(rows: Sequence[Arrays], like: Sequence[Arrays], names: Sequence[str]) -> Array:
+    """Their values in one line, without the positions that are padding."""
+    kept = (
+        np.atleast_1d(row[name])[: len(np.atleast_1d(wanted[name]))]
+        for row, wanted in zip(rows, like, strict=True)
+        for name in names
+    )
+    return np.concatenate([values.ravel() for values in kept], dtype=np.float64)
+
+
+def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) -> Parity:
+    runner.activate(adapter)
+    problems, differences, strengths, distances = [], [], [], []
+    for case, chosen, outputs in runner.cases(expected.probe):
+        names, like = list(outputs[0]), [expected.base[row] for row in chosen]
+        wanted, base = (
+            _flat([rows[row] for row in chosen], like, names)
+            for rows in (expected.rounded, expected.rounded_base)
+        )
+        gap, effect = _flat(outputs, like, names) - wanted, wanted - base
+        if not differences:
+            tolerance = max(_TOLERANCE, _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
+        differences.append(float(np.abs(gap).max()))
+        if not differences[-1] <= tolerance:
+            problems.append(
+                f"On {case}, its outputs are up to {differences[-1]:.3g} from the model's in "
+                f"PyTorch, and {tolerance:.3g} is allowed."
+            )
+        strengths.append(_share(gap + effect, effect))
+        distances.append(_size(gap, effect))
+    # However small the effect is beside the tolerance, a graph without it fails here.
+    if strengths[0] is not None and not abs(strengths[0] - 1) <= _STRENGTH_MARGIN:
+        problems.append(f"It shows {strengths[0]:.0%} of the adapter's effect.")
+    return Parity(float(np.max(differences)), tolerance, strengths[0], distances[0], problems)
+
+
+def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: Parity) -> Parity:
+    """The figures of a quantised graph: what it keeps of the effect that the float model has."""
+    runner.activate(adapter)
+    *_, outputs = next(runner.cases(expected.probe))
+    every = (outputs, expected.base, expected.attached, expected.rounded_base, expected.rounded)
+    found, base, attached, rounded_base, wanted = (
+        _flat(rows, expected.base, list(outputs[0])) for rows in every
+    )
+    problems = list(exact.problems)
+    if not (moved := _size(found - wanted, wanted) or 0) <= _INT8_ARITHMETIC:
+        problems.append(f"Its 8-bit arithmetic moves its outputs by {moved:.0%} of their size.")
+    effect = attached - base
+    strength, distance = _share(wanted - rounded_base, effect), _size(found - attached, effect)
+    return replace(exact, strength=strength, distance=distance, problems=problems)
+
+
+def _share(change: Array, effect: Array) -> float | None:
+    return float(change @ effect / (effect @ effect)) if effect.any() else None
+
+
+def _size(change: Array, effect: Array) -> float | None:
+    return float(np.linalg.norm(change) / np.linalg.norm(effect)) if effect.any() else None

@@ -1,0 +1,133 @@
+"""What an export should put out: its adapter attached by PEFT, to the base as it was trained."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from adapterctl.exporters.onnx import arranging, quantising
+from adapterctl.exporters.onnx.recipes import Array, Part, Recipe
+from adapterctl.exporters.onnx.running import Arrays, Probe
+from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.writing import Merger
+from adapterctl.runtime import loading, probes
+from adapterctl.runtime.attaching import attach
+from adapterctl.runtime.loading import Reference
+
+_ROWS = 3
+_LENGTHS = (24, 17, 11)  # Unequal, so that a batch has padding. None is a length that was traced.
+_SAMPLES = 6000
+
+
+@dataclass(frozen=True, slots=True)
+class Rounded:
+    """The parameters that a graph has quantised, and the values that they were quantised from."""
+
+    parameters: Sequence[str]
+    bits: int
+    dtype: str
+    base: Source
+    stored: Source
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """For each row of the probe. The last two have the quantiser's errors added to each layer."""
+
+    probe: Probe
+    base: list[Arrays]
+    attached: list[Arrays]
+    rounded_base: list[Arrays]
+    rounded: list[Arrays]
+
+
+def expect(
+    reference: Reference, graph: onnx.GraphProto, padding: int | None, rounded: Rounded | None
+) -> Expected:
+    """``graph`` is the one that takes the model's inputs."""
+    with loading.inference("--no-verify exports without running the model."):
+        model, _ = loading.load_base(reference)
+        model.set_attn_implementation("eager")  # The others leave out Gemma 2's cap on scores.
+        model.config.pad_token_id = padding
+        probe = _probe(model, reference, graph, padding or 0)
+        conv1d = {path for path, module in model.named_modules() if isinstance(module, Conv1D)}
+        rounded_base = base = _respond(model, probe)
+        if rounded:
+            with _rounding(model, rounded, rounded.base, conv1d):
+                rounded_base = _respond(model, probe)
+        attach(model, reference.attachments)
+        wanted = attached = _respond(model, probe) if reference.attachments else base
+        if rounded:
+            with _rounding(model, rounded, rounded.stored, conv1d):
+                wanted = _respond(model, probe)
+    del model
+    gc.collect()
+    return Expected(probe, base, attached, rounded_base, wanted)
+
+
+def _probe(model: Any, reference: Reference, graph: onnx.GraphProto, padding: int) -> Probe:
+    random, first = np.random.default_rng(0), graph.input[0]
+    rows: list[Array] = []
+    if first.name == "input_ids" or model.can_generate():
+        trained = probes.trained_tokens([each.binding for each in reference.attachments])
+        texts = probes.token_rows(model, reference.base, trained, torch.Generator().manual_seed(0))
+        rows = [np.array([*t[:-1][: n - 1], t[-1]]) for t, n in zip(texts, _LENGTHS, strict=True)]
+    if first.name == "input_ids":
+        inputs = {first.name: rows, "attention_mask": [np.ones_like(row) for row in rows]}
+        if any(port.name == "token_type_ids" for port in graph.input):
+            inputs["token_type_ids"] = [np.arange(len(row)) * 2 // len(row) for row in rows]
+    else:
+        shape = [axis.dim_value or _SAMPLES for axis in first.type.tensor_type.shape.dim[1:]]
+        inputs = {first.name: list(random.standard_normal((_ROWS, *shape), np.float32))}
+    return Probe(dict(inputs), [row[: min(map(len, rows))] for row in rows], padding)
+
+
+def _respond(model: Any, probe: Probe) -> list[Arrays]:
+    """One pass over one batch, padded on the right, with no cache: unlike most of the cases."""
+    inputs = {name: torch.from_numpy(values) for name, values in probe.batch(range(_ROWS)).items()}
+    is_pair = model.config.is_encoder_decoder and model.can_generate()
+    if is_pair:
+        inputs["decoder_input_ids"] = torch.from_numpy(np.stack(probe.targets))
+    outputs = {n: t.numpy() for n, t in model(**inputs).items() if torch.is_tensor(t)}
+    rows = [{name: values[row] for name, values in outputs.items()} for row in range(_ROWS)]
+    if is_pair or "input_ids" not in inputs:
+        return rows
+    width = inputs["input_ids"].shape[1]
+    return [
+        {name: v[: len(tokens)] if v.shape[:1] == (width,) else v for name, v in row.items()}
+        for row, tokens in zip(rows, probe.inputs["input_ids"], strict=True)
+    ]
+
+
+@contextmanager
+def _rounding(model: Any, rounded: Rounded, source: Source, conv1d: set[str]) -> Iterator[None]:
+    """Have each layer add the error that quantising ``source`` makes in it.
+
+    That error can be many times the adapter's effect. With it on both sides it cancels, and a
+    quantised graph is held as tightly as a float one: it passes only if ``source`` was right.
+    """
+    shapes = source.shapes
+
+    def add_error(name: str, is_conv1d: bool, _: Any, args: Any, output: Any) -> Any:
+        part = Part(name, 0, shapes[name][0])
+        recipe = Recipe(rounded.dtype, shapes[name], (part,), transposed=not is_conv1d)
+        matrix = arranging.whole(recipe, Merger(source))
+        return output + args[0] @ torch.from_numpy(
+            quantising.round_trip(matrix, rounded.bits) - matrix
+        )
+
+    hooks = []
+    for name in rounded.parameters:
+        path = name.rpartition(".")[0]
+        hook = partial(add_error, name, path in conv1d)
+        hooks.append(model.get_submodule(path).register_forward_hook(hook))
+    yield
+    for each in hooks:
+        each.remove()

@@ -1,0 +1,48 @@
+"""What can't go to ONNX, as far as headers and configs show. It imports nothing heavy."""
+
+from importlib.util import find_spec
+
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.updates import Gain, LowRank, ThroughPeft
+from adapterctl.errors import InputError, some
+from adapterctl.merging.bases import TrainedBase
+
+_LIBRARIES = ("onnx", "onnx_ir", "onnxruntime", "onnxruntime_genai", "onnxscript")
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_OTHER_SENSES = ("vision_config", "audio_config")
+
+
+def require_libraries() -> None:
+    if missing := [name for name in _LIBRARIES if find_spec(name) is None]:
+        raise InputError(
+            f"The ONNX export needs {some(missing, len(missing))}.",
+            hint="Run `pip install 'adapterctl[onnx]'`.",
+        )
+
+
+def of_base(base: TrainedBase) -> list[str]:
+    layout, config = base.layout, base.weights.config
+    if layout.architecture is None:
+        reason = f"transformers does not know the architecture {config.get('model_type')}"
+    elif any(found.experts and "expert" in name for name, found in layout.parameters.items()):
+        reason = f"{layout.architecture} is a mixture of experts"
+    elif any(config.get(key) for key in _OTHER_SENSES):
+        reason = f"{layout.architecture} joins text with images or sound"
+    elif others := set(config.get("layer_types") or ()) - _ATTENTION:
+        reason = f"{layout.architecture} has {some(sorted(others))} layers, with no KV cache"
+    elif odd := [name for name, place in layout.places.items() if place.unsupported]:
+        reason = f"{layout.architecture} rearranges {some(odd, 1)} on loading"
+    else:
+        return []
+    return [f"{reason}, so it has no ONNX graph. `adapterctl merge` writes it as a checkpoint."]
+
+
+def of_swapping(adapter: Adapter) -> list[str]:
+    updates = [entry.update for entry in adapter.entries]
+    if any(isinstance(u, LowRank) and u.magnitude is not None for u in updates):
+        method = "DoRA"
+    elif any(isinstance(update, Gain | ThroughPeft) for update in updates):
+        method = adapter.method
+    else:
+        return []
+    return [f"{method} is no sum of low-rank factors. Export it merged, without --swappable."]

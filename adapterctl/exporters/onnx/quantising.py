@@ -1,0 +1,58 @@
+"""Quantise a weight with ONNX Runtime's block quantiser, and work out what that does to it."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from adapterctl.exporters.onnx import arranging
+from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, Array, Recipe
+
+BITS = {"int8": 8, "int4": 4}
+
+
+@contextmanager
+def logging_left_alone() -> Iterator[None]:
+    """Importing the quantiser calls ``logging.basicConfig``, unless the root has a handler."""
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@functools.cache
+def quantiser(bits: int) -> Any:
+    with logging_left_alone():
+        from onnxruntime.quantization import matmul_nbits_quantizer as library
+    settings = library.DefaultWeightOnlyQuantConfig(BLOCK_SIZE, is_symmetric=True, bits=bits)
+    return library.DefaultWeightOnlyQuantizer(settings)
+
+
+def chunks(recipe: Recipe, tiles: arranging.Tiles) -> Iterator[Array]:
+    """The codes, then the scales. Each output is quantised apart from the others."""
+    assert recipe.bits
+    if recipe.transposed:
+        matrices = arranging.slabs(recipe, tiles)
+    else:
+        matrices = iter([arranging.whole(recipe, tiles)])
+    every = []
+    for matrix in matrices:
+        codes, scales, _ = quantiser(recipe.bits).qbits_block_quant(matrix)
+        every.append(scales)
+        yield codes
+    yield from every
+
+
+def round_trip(matrix: Array, bits: int) -> Array:
+    """The values that MatMulNBits takes ``matrix``, which is (in, out), to have."""
+    codes, scales, _ = quantiser(bits).qbits_block_quant(np.ascontiguousarray(matrix))
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*scales.shape, BLOCK_SIZE)
+    values: Array = codes.astype(np.float32)
+    values -= 1 << (bits - 1)
+    values *= scales[..., None]
+    return values.reshape(len(scales), -1)[:, : len(matrix)].T

@@ -1,0 +1,93 @@
+"""How each of a graph's weights is made from the model's parameters, and where its bytes lie."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapterctl.checkpoints.tensors import Shape, byte_count
+from adapterctl.documents import Json
+
+Array = NDArray[Any]
+
+DATA = "model.onnx.data"
+TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2")}
+BLOCK_SIZE = 32  # How many of a quantised matrix's inputs share a scale.
+_ALIGNMENT = 4096  # So that a runtime can map each weight straight from the file.
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A range of a parameter's first dimension."""
+
+    parameter: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Stack the parts and add ``shift``; then transpose, and quantise, if it says so."""
+
+    dtype: str
+    stacked: Shape  # Before any transposing.
+    parts: tuple[Part, ...]
+    transposed: bool = False
+    shift: int = 0  # Gemma's norms multiply by one more than their weights.
+    bits: int | None = None
+
+    @classmethod
+    def whole(cls, parameter: str, values: Array) -> Self:
+        part = Part(parameter, 0, len(np.atleast_1d(values)))
+        return cls(dtype_of(values), values.shape, (part,))
+
+    @classmethod
+    def restore(cls, known: Json) -> Self:
+        parts = tuple(Part(**part) for part in known["parts"])
+        return cls(**known | {"stacked": tuple(known["stacked"]), "parts": parts})
+
+    @property
+    def shape(self) -> Shape:
+        return self.stacked[::-1] if self.transposed else self.stacked
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.stacked[1:])
+
+    @property
+    def tensors(self) -> list[tuple[str, Shape]]:
+        """What it stores, one after the other: the values, or MatMulNBits' codes and scales."""
+        if not self.bits:
+            return [(self.dtype, self.shape)]
+        inputs, outputs = self.shape
+        blocks = -(-inputs // BLOCK_SIZE)
+        codes = (outputs, blocks, BLOCK_SIZE * self.bits // 8)
+        return [("U8", codes), (self.dtype, (outputs, blocks))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(byte_count(*tensor) for tensor in self.tensors)
+
+    @property
+    def padding(self) -> int:
+        return -self.nbytes % _ALIGNMENT
+
+    def under(self, names: Mapping[str, str]) -> Self:
+        """With some parameters taken from others."""
+        parts = (replace(p, parameter=names.get(p.parameter, p.parameter)) for p in self.parts)
+        return replace(self, parts=tuple(parts))
+
+
+def dtype_of(values: Array) -> str:
+    return next(name for name, kind in TYPES.items() if kind == values.dtype)
+
+
+def offsets(recipes: Iterable[Recipe]) -> dict[Recipe, int]:
+    """Where each starts in the data file. Equal recipes share their bytes."""
+    found, end = {}, 0
+    for recipe in dict.fromkeys(recipes):
+        found[recipe], end = end, end + recipe.nbytes + recipe.padding
+    return found

@@ -1,0 +1,140 @@
+"""Run an exported folder in ONNX Runtime, as its users will: padded, alone, and from the cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from adapterctl.exporters.onnx.recipes import Array
+from adapterctl.exporters.onnx.swapping import file_name
+from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
+
+Arrays = dict[str, Array]
+Rows = Sequence[Array]
+
+_SILENT = 4  # Its errors are raised too.
+_WHOLE = [slice(None)]
+_CACHE = "past_key_values"
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Each of the first graph's inputs, a row at a time; and the tokens of a pair's decoder."""
+
+    inputs: dict[str, Rows]
+    targets: Rows
+    padding: int
+
+    def batch(self, chosen: Sequence[int], part: slice = slice(None), left: bool = False) -> Arrays:
+        found = {}
+        for name, every in self.inputs.items():
+            rows = [every[index][part] for index in chosen]
+            width = max(map(len, rows))
+            fill = self.padding if name == "input_ids" else 0
+            found[name] = np.full((len(rows), width, *rows[0].shape[1:]), fill, rows[0].dtype)
+            for target, row in zip(found[name], rows, strict=True):
+                target[slice(width - len(row), None) if left else slice(len(row))] = row
+        return found
+
+
+def read_graphs(folder: Path) -> dict[str, onnx.ModelProto]:
+    names = [MODEL] if (folder / MODEL).exists() else [ENCODER, DECODER]
+    return {name: onnx.load(folder / name, load_external_data=False) for name in names}
+
+
+class Runner:
+    """``exact`` makes quantised layers compute in floats, where they would round their inputs."""
+
+    def __init__(self, folder: Path, pads_left: bool, threads: int, exact: bool) -> None:
+        self._folder, self._pads_left = folder, pads_left
+        self._options: dict[str, Any] = {}
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level, settings.intra_op_num_threads = _SILENT, threads
+        location = "session.model_external_initializers_file_folder_path"
+        settings.add_session_config_entry(location, str(folder))
+        self._sessions = {}
+        for name, model in read_graphs(folder).items():
+            for attribute in (a for node in model.graph.node for a in node.attribute):
+                if exact and attribute.name == "accuracy_level":
+                    attribute.i = 1
+            self._sessions[name] = onnxruntime.InferenceSession(
+                model.SerializeToString(), settings, ["CPUExecutionProvider"]
+            )
+
+    def activate(self, adapter: str | None) -> None:
+        self._options, self._adapters = {}, []  # The options do not keep an adapter alive.
+        for graph in self._sessions if adapter else ():
+            self._adapters.append(loaded := onnxruntime.LoraAdapter())
+            loaded.Load(str(self._folder / file_name(str(adapter), graph)))
+            self._options[graph] = onnxruntime.RunOptions()
+            self._options[graph].add_active_adapter(loaded)
+
+    def cases(self, probe: Probe) -> Iterator[tuple[str, list[int], list[Arrays]]]:
+        """Each way to run the probe: what it is, the rows that it takes, and their outputs."""
+        every = list(range(len(next(iter(probe.inputs.values())))))
+        ways = {"a padded batch": (every, _WHOLE), "one row": (every[1:2], _WHOLE)}
+        if self._cached_by(DECODER if DECODER in self._sessions else MODEL):
+            steps = [slice(-2), slice(-2, -1), slice(-1, None)]
+            ways["a batch decoded from the cache"] = (every, steps)
+            ways["a row continued from the cache"] = (every[2:], [slice(1), slice(1, None)])
+        for way, (chosen, parts) in ways.items():
+            yield way, chosen, self._respond(probe, chosen, parts)
+
+    def _respond(self, probe: Probe, chosen: list[int], parts: list[slice]) -> list[Arrays]:
+        if DECODER in self._sessions:
+            pieces = self._translate(probe, chosen, parts)
+        elif self._cached_by(MODEL):
+            pieces = self._decode(probe, chosen, parts)
+        else:
+            outputs = self._run(MODEL, probe.batch(chosen))
+            return [{name: v[row] for name, v in outputs.items()} for row in range(len(chosen))]
+        return [{"logits": np.concatenate(row)} for row in zip(*pieces, strict=True)]
+
+    def _decode(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
+        past, mask = self._empty_cache(MODEL, len(chosen)), np.zeros((len(chosen), 0), np.int64)
+        for part in parts:
+            new = probe.batch(chosen, part, self._pads_left)
+            real = new["attention_mask"]
+            mask = np.hstack([mask, real])
+            positions = (mask.cumsum(1) - 1).clip(0)[:, -real.shape[1] :]
+            outputs = self._run(
+                MODEL, new | past | {"attention_mask": mask, "position_ids": positions}
+            )
+            past = _as_past(outputs)
+            yield [row[kept == 1] for row, kept in zip(outputs["logits"], real, strict=True)]
+
+    def _translate(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
+        inputs, past = probe.batch(chosen), self._empty_cache(DECODER, len(chosen))
+        context = {"encoder_hidden_states": self._run(ENCODER, inputs)["last_hidden_state"]}
+        context |= {f"encoder_{name}": values for name, values in inputs.items()}
+        for part in parts:
+            tokens = np.stack([probe.targets[index][part] for index in chosen])
+            past = _as_past(outputs := self._run(DECODER, context | past | {"input_ids": tokens}))
+            yield list(outputs["logits"])
+
+    def _cached_by(self, graph: str) -> list[Any]:
+        return [port for port in self._sessions[graph].get_inputs() if port.name.startswith(_CACHE)]
+
+    def _empty_cache(self, graph: str, batch: int) -> Arrays:
+        return {
+            p.name: np.zeros((batch, p.shape[1], 0, p.shape[3])) for p in self._cached_by(graph)
+        }
+
+    def _run(self, graph: str, offered: Arrays) -> Arrays:
+        session = self._sessions[graph]
+        feed = {port.name: _as_type(offered[port.name], port.type) for port in session.get_inputs()}
+        outputs = session.run(None, feed, self._options.get(graph))
+        return dict(zip((port.name for port in session.get_outputs()), outputs, strict=True))
+
+
+def _as_type(values: Array, kind: str) -> Array:
+    types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+    return np.ascontiguousarray(values, types.get(kind, np.int64))
+
+
+def _as_past(outputs: Arrays) -> Arrays:
+    return {name.replace("present", _CACHE): values for name, values in outputs.items()}

@@ -1,0 +1,115 @@
+"""The model that is exported, as the merge steps that make each of its parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from adapterctl.checkpoints.layout import Layout, Place
+from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape, Tensor
+from adapterctl.documents import Json
+from adapterctl.exporters.onnx.recipes import Part
+from adapterctl.merging import companions
+from adapterctl.merging.plan import MergePlan
+from adapterctl.merging.steps import Step
+
+Steps = dict[str, list[Step]]
+"""By parameter: one step, or several that stack. Tied parameters have the very same list."""
+
+_PLAIN_TIE = {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    architecture: str
+    config: Json
+    steps: Steps
+    image_size: list[int] | None  # What its processor cuts images to.
+    blank: set[str] = field(default_factory=set)  # Parameters that have zeros for want of values.
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def merged(cls, plan: MergePlan) -> Self:
+        layout = plan.trained.layout
+        assert layout.architecture
+        config, notes = plan.config | {"architectures": [layout.architecture]}, []
+        if "SequenceClassification" in layout.architecture and config.get("pad_token_id") is None:
+            end = config.get("eos_token_id")
+            config["pad_token_id"] = end[0] if isinstance(end, list) else end
+            notes.append(
+                f"It names no padding token, so pad with {config['pad_token_id']}, its end."
+            )
+        steps = _by_parameter(plan.steps.values(), layout, plan.prefix, config)
+        return cls(layout.architecture, config, steps, _image_size(plan.files), notes=notes)
+
+    def without_adapter(self, plan: MergePlan) -> Self:
+        """The base, in this model's class and shapes."""
+        plain = (Step(name, t.dtype, t, name) for name, t in plan.base.tensors.items())
+        steps = _by_parameter(plain, plan.trained.layout, "", plan.base.config)
+        shapes, own = self.shapes, replace(self, steps=steps).shapes
+        blank = {name for name, shape in shapes.items() if own.get(name) != shape}
+        for name in blank:
+            steps[name] = [Step(name, "F32", Tensor.of(np.zeros(shapes[name], np.float32)), None)]
+        return replace(self, steps={name: steps[name] for name in shapes}, blank=blank)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        def stacked(first: Step, *rest: Step) -> Shape:
+            return (first.shape[0] * (1 + len(rest)), *first.shape[1:]) if rest else first.shape
+
+        return {name: stacked(*steps) for name, steps in sorted(self.steps.items())}
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each parameter that shares its values, and the first one that has them."""
+        first: dict[int, str] = {}
+        owners = {n: first.setdefault(id(steps), n) for n, steps in sorted(self.steps.items())}
+        return {name: owner for name, owner in owners.items() if name != owner}
+
+    def pieces(self, parts: Iterable[Part]) -> Iterator[tuple[Step, range]]:
+        """The steps that make these parts, each with the range of its first dimension to take."""
+        for part in parts:
+            at = 0
+            for step in self.steps[part.parameter]:
+                height = step.shape[0] if step.shape else 1
+                if rows := range(max(part.start - at, 0), min(part.stop - at, height)):
+                    yield step, rows
+                at += height
+
+
+def _by_parameter(steps: Iterable[Step], layout: Layout, prefix: str, config: Json) -> Steps:
+    placed: dict[str, dict[Place, Step]] = defaultdict(dict)
+    for step in steps:
+        place = layout.place(step.name) or layout.place(step.name.removeprefix(prefix))
+        if place and step.source.dtype in FLOAT_NAMES:
+            placed[place.parameter][place] = step
+    found = {
+        name: [parts[place] for place in sorted(parts, key=lambda place: place.part)]
+        for name, parts in placed.items()
+    }
+    ties = layout.ties
+    if not ties and (config.get("tie_word_embeddings") or "lm_head.weight" not in found):
+        ties = {alias: source for alias, source in _PLAIN_TIE.items() if alias in layout.parameters}
+    for source in set(ties.values()):
+        group = [source, *(alias for alias in ties if ties[alias] == source)]
+        if owner := next((found[name] for name in group if name in found), None):
+            found |= {name: owner for name in group if _agree(found.get(name, owner), owner)}
+    return found
+
+
+def _agree(left: list[Step], right: list[Step]) -> bool:
+    """Many checkpoints store a tied weight twice."""
+    pairs = zip(left, right, strict=True)
+    return left is right or all(a.equals(b) and a.source.equals(b.source) for a, b in pairs)
+
+
+def _image_size(files: companions.Files) -> list[int] | None:
+    settings = companions.document(files, "preprocessor_config.json")
+    match settings.get("do_center_crop") and settings.get("crop_size") or settings.get("size"):
+        case int(side) | {"shortest_edge": int(side)}:
+            return [side, side]
+        case {"height": int(height), "width": int(width)}:
+            return [height, width]
+    return None
