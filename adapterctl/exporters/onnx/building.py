@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common as passes
 
 from adapterctl.documents import Json, unpacked
@@ -14,25 +15,27 @@ from adapterctl.exporters.onnx.quantising import logging_left_alone
 
 EXPORTER = "onnxruntime-genai"
 
-_PLAIN = ("default", "linear", "yarn")
 FAMILIES = {
-    "Ernie4_5ForCausalLM": ("ErnieModel", _PLAIN),
-    "GemmaForCausalLM": ("GemmaModel", _PLAIN),
-    "Gemma2ForCausalLM": ("Gemma2Model", _PLAIN),
-    "Gemma3ForCausalLM": ("Gemma3Model", (None,)),  # Its rotations are set for each kind of layer.
-    "GraniteForCausalLM": ("GraniteModel", _PLAIN),
-    "HunYuanDenseV1ForCausalLM": ("HunyuanDenseV1Model", ("default", "dynamic")),
-    "LlamaForCausalLM": ("LlamaModel", ("default", "llama3")),
-    "MistralForCausalLM": ("MistralModel", _PLAIN),
-    "NemotronForCausalLM": ("NemotronModel", ("default",)),
-    "OlmoForCausalLM": ("OLMoModel", _PLAIN),
-    "PhiForCausalLM": ("PhiModel", _PLAIN),
-    "Phi3ForCausalLM": ("Phi3MiniModel", ("default", "longrope")),
-    "Qwen2ForCausalLM": ("QwenModel", _PLAIN),
-    "Qwen3ForCausalLM": ("Qwen3Model", _PLAIN),
-    "SmolLM3ForCausalLM": ("SmolLM3Model", ("default",)),
+    "Ernie4_5ForCausalLM": "ErnieModel",
+    "GemmaForCausalLM": "GemmaModel",
+    "Gemma2ForCausalLM": "Gemma2Model",
+    "Gemma3ForCausalLM": "Gemma3Model",
+    "GraniteForCausalLM": "GraniteModel",
+    "HunYuanDenseV1ForCausalLM": "HunyuanDenseV1Model",
+    "LlamaForCausalLM": "LlamaModel",
+    "MistralForCausalLM": "MistralModel",
+    "NemotronForCausalLM": "NemotronModel",
+    "OlmoForCausalLM": "OLMoModel",
+    "PhiForCausalLM": "PhiModel",
+    "Phi3ForCausalLM": "Phi3MiniModel",
+    "Qwen2ForCausalLM": "QwenModel",
+    "Qwen3ForCausalLM": "Qwen3Model",
+    "SmolLM3ForCausalLM": "SmolLM3Model",
 }
-"""The builder's class for each, and the kinds of RoPE that it follows. It ignores some others."""
+"""The builder's class for each. A test holds every one to transformers' logits."""
+
+_VARYING_ROPE = {"dynamic": "hunyuan_v1_dense", "longrope": "phi3"}
+"""Rotations that change with the text's length, and the one family whose builder has each."""
 
 _OPTIONS = {"shared_embeddings": False, "windowed_kv_cache": False, "hf_token": False}
 _HEAD_MULTIPLE = 16  # GroupQueryAttention rotates no other size of head.
@@ -40,24 +43,60 @@ _OPSET = 23  # The first with RMSNormalization.
 
 
 def takes(model: Any) -> bool:
-    if (family := FAMILIES.get(type(model).__name__)) is None:
+    if type(model).__name__ not in FAMILIES:
         return False
-    config = model.config
+    config, rope = model.config, model.config.rope_parameters
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rope = config.rope_parameters
     sizes = (head, int(head * rope.get("partial_rotary_factor", 1)))
-    fits = not any(size % _HEAD_MULTIPLE for size in sizes)
-    return fits and rope.get("rope_type") in family[1] and not getattr(config, "clip_qkv", None)
+    return not (
+        any(size % _HEAD_MULTIPLE for size in sizes)
+        or _VARYING_ROPE.get(rope.get("rope_type"), config.model_type) != config.model_type
+        or getattr(config, "clip_qkv", None)
+        or getattr(config, "qk_layernorm", False)
+        or getattr(config, "use_bidirectional_attention", False)
+    )
 
 
 def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
     """The graph, and its genai_config.json."""
+    kind, config = ir.DataType.FLOAT16 if dtype == "F16" else ir.DataType.FLOAT, _config(model)
+    with unpacked({}) as folder:
+        config._name_or_path = str(folder)
+        builder = _builder(model)(config, kind, kind, "cpu", str(folder), dict(_OPTIONS))
+        if config.model_type.startswith("gemma"):
+            builder.embed_attrs["scale"] = config.hidden_size**0.5  # It rounds to two decimals.
+        if config.model_type == "olmo":
+            builder.layernorm_attrs |= {"simple": False, "epsilon": 1e-5}  # It would use RMSNorm.
+        builder.make_model("")
+        builder.make_genai_config(config, {}, str(folder))
+        genai = json.loads((folder / CONFIG).read_bytes())
+    if config.model_type == "gemma3_text":
+        genai["model"]["type"] = config.model_type
+    _standardise(builder.model, builder.head_size)
+    return builder.model, genai
+
+
+def _config(model: Any) -> Any:
+    """The model's, saying in the builder's terms what the builder would otherwise miss."""
+    config = copy.deepcopy(model.config)
+    if getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None):
+        config.layer_types = ["sliding_attention"] * config.num_hidden_layers
+    for name in ("layer_norm_eps", "norm_eps"):  # Phi's and Nemotron's.
+        if hasattr(config, name):
+            config.rms_norm_eps = getattr(config, name)
+    if config.model_type == "gemma3_text":
+        config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+    return config
+
+
+def _builder(model: Any) -> Any:
     with logging_left_alone():
         from onnxruntime_genai.models import builders
 
-    config, name = copy.deepcopy(model.config), FAMILIES[type(model).__name__][0]
-    if config.rope_parameters.get("rope_type") == "longrope":
-        name = "Phi3MiniLongRoPEModel"
+    config = model.config
+    rope = config.rope_parameters.get("rope_type")
+    name = "Phi3MiniLongRoPEModel" if rope == "longrope" else FAMILIES[type(model).__name__]
+    layer_kinds = iter(("full_attention", "sliding_attention"))  # As Gemma 3's class asks.
 
     class Builder(getattr(builders, name)):  # type: ignore[misc]
         def load_weights(self, path: str) -> Any:
@@ -74,33 +113,18 @@ def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
         def resolve_special_token_ids(self, *_: Any) -> tuple[None, None, None]:
             return None, None, None  # An adapter may bring its own, so each export fills them in.
 
-    kind = ir.DataType.FLOAT16 if dtype == "F16" else ir.DataType.FLOAT
-    with unpacked({}) as folder:
-        config._name_or_path = str(folder)
-        _spell_out(config)
-        builder = Builder(config, kind, kind, "cpu", str(folder), dict(_OPTIONS))
-        if config.model_type.startswith("gemma"):
-            builder.embed_attrs["scale"] = config.hidden_size**0.5  # It rounds to two decimals.
-        if config.model_type == "olmo":
-            builder.layernorm_attrs |= {"simple": False, "epsilon": 1e-5}  # It would use RMSNorm.
-        builder.make_model("")
-        builder.make_genai_config(config, {}, str(folder))
-        genai = json.loads((folder / CONFIG).read_bytes())
-    if config.model_type == "gemma3_text":
-        genai["model"]["type"] = config.model_type
-    _standardise(builder.model, builder.head_size)
-    return builder.model, genai
+    class WithOwnRotations(Builder):
+        """The builder ignores some kinds of RoPE scaling, and its YaRN is not transformers'."""
 
+        def make_rope_init(self, config: Any) -> None:
+            pass
 
-def _spell_out(config: Any) -> None:
-    """Say in the builder's terms what it would otherwise miss."""
-    if getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None):
-        config.layer_types = ["sliding_attention"] * config.num_hidden_layers
-    if config.rope_parameters.get("rope_type") == "yarn":
-        config.rope_parameters = {"beta_fast": 32, "beta_slow": 1} | config.rope_parameters
-    if config.model_type == "gemma3_text":
-        config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
-        config.rope_parameters = config.rope_parameters["full_attention"]
+        def make_rotary_embedding_caches_from_scratch(self) -> Any:
+            positions = torch.arange(self.context_length)[None]
+            kind = [next(layer_kinds)] if config.model_type == "gemma3_text" else []
+            return model.model.rotary_emb(torch.zeros(()), positions, *kind)
+
+    return Builder if rope in _VARYING_ROPE else WithOwnRotations
 
 
 def _standardise(model: ir.Model, head_size: int) -> None:
