@@ -81,7 +81,9 @@ if __name__ == "__main__":
         "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
     )
     arguments = parser.parse_args()
-    print("| Model | Form | Exporter | MB | Largest difference | Strength | Distance | CPU seconds |")
+    print(
+        "| Model | Form | Exporter | MB | Largest difference | Strength | Distance | CPU seconds |"
+    )
     print("|---" * 8 + "|")
     for key in arguments.models or list(MODELS)[:-1]:
         name, *kind = MODELS[key]

@@ -132,12 +132,10 @@ def _whole_model(
     """The model to export as it is, if no adapter was given."""
 
     def is_model(location: Location) -> bool:
-        path, marks = (
-            Path(location).expanduser(),
-            (adapter_folders.CONFIG, *adapter_folders.WEIGHTS),
-        )
-        has_config = not sources.in_registry(location) and (path / files.CONFIG).is_file()
-        return has_config and not any((path / name).exists() for name in marks)
+        path = Path(location).expanduser()
+        has_weights = any((path / name).is_file() for name in files.ENTRY_POINTS)
+        is_adapter = (path / adapter_folders.CONFIG).exists()
+        return has_weights and not is_adapter and not sources.in_registry(location)
 
     models = [*filter(is_model, given)]
     if given and not models:

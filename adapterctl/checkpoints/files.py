@@ -14,7 +14,7 @@ INDEX = SINGLE + ".index.json"
 RECORDS = ".adapterctl"
 """The folder in each output that holds its receipt, adapters and undo data."""
 
-_ENTRY_POINTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ENTRY_POINTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".index.json", ".npz", ".nemo"),
     *(".h5", ".msgpack", ".ot", ".pb", ".keras", ".tflite", ".mlmodel", ".pte", ".llamafile"),
@@ -83,7 +83,7 @@ def _keep(name: str) -> bool:
 
 
 def _entry_point(names: Collection[str], where: str) -> str:
-    for name in _ENTRY_POINTS:  # In the order that transformers tries them.
+    for name in ENTRY_POINTS:  # In the order that transformers tries them.
         if name in names:
             return name
     found = [

@@ -73,6 +73,7 @@ def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
     if config.model_type == "gemma3_text":
         genai["model"]["type"] = config.model_type
     _standardise(builder.model, builder.head_size)
+    _refuse_left_padding(builder.model.graph)
     return builder.model, genai
 
 
@@ -138,3 +139,18 @@ def _standardise(model: ir.Model, head_size: int) -> None:
         if value.shape and len(value.shape) == 4:  # So that a caller can make an empty cache.
             value.shape = ir.Shape([*value.shape[:3], head_size])
     passes.RemoveUnusedNodesPass()(model)
+
+
+def _refuse_left_padding(graph: ir.Graph) -> None:
+    """Its attention only counts the mask's ones, so padding on the left would go unseen.
+
+    The mask reaches that count through a look-up, which is out of range if a row starts with 0.
+    """
+    mask = next(value for value in graph.inputs if value.name == "attention_mask")
+    count = next(node for node in mask.consumers() if node.op_type == "ReduceSum")
+    tape = ir.tape.Tape()
+    zero, one, axes = (tape.op("Constant", [], {"value": ir.tensor(v)}) for v in (0, 1, [0]))
+    least = tape.op("ReduceMin", [tape.op("Gather", [mask, zero], {"axis": 1})], {"keepdims": 0})
+    operands = [tape.op("Unsqueeze", [mask, axes]), tape.op("Sub", [one, least])]
+    count.replace_input_with(0, tape.op("Gather", operands, name="pad_on_the_right_not_the_left"))
+    graph.insert_before(count, tape.nodes)

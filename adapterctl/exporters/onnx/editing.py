@@ -79,7 +79,7 @@ def _declare(graph: ir.Graph, name: str, dtype: str, shape: Shape) -> ir.Value:
 
 
 def _add_factors(graph: ir.Graph, site: str, recipe: Recipe) -> None:
-    """``x @ W + x @ A @ B``. An input that is also an initialiser is optional: rank 0 adds zeros."""
+    """``x @ W + x @ A @ B``. An input with an initialiser is optional, and rank 0 adds zeros."""
     weight, (inputs, outputs), rank = graph.initializers[site], recipe.shape, f"{site}.rank"
     name_a, name_b = factor_names(site)
     a = _declare(graph, name_a, recipe.dtype, (inputs, 0))

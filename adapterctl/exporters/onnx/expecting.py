@@ -24,6 +24,7 @@ from adapterctl.runtime.loading import Reference
 _ROWS = 3
 _LENGTHS = (24, 17, 11)  # Unequal, so that a batch has padding. None is a length that was traced.
 _SAMPLES = 6000
+_WORTH_COLLECTING = 1_000_000  # Parameters. A collection takes longer than a tiny model's check.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +68,10 @@ def expect(
         if rounded:
             with _rounding(model, rounded, rounded.stored, conv1d):
                 wanted = _respond(model, probe)
+    is_large = model.num_parameters() > _WORTH_COLLECTING
     del model
-    gc.collect()
+    if is_large:  # PEFT's layers refer to one another, so the weights would linger.
+        gc.collect()
     return Expected(probe, base, attached, rounded_base, wanted)
 
 

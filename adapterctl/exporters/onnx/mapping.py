@@ -1,4 +1,4 @@
-"""Find the recipe of each weight in an exporter's graph, and prove it against that graph's bytes."""
+"""Find the recipe of each weight in an exporter's graph, and prove it against its bytes."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -26,6 +26,8 @@ def of_base(base: TrainedBase) -> list[str]:
         reason = f"transformers does not know the architecture {config.get('model_type')}"
     elif any(found.experts and "expert" in name for name, found in layout.parameters.items()):
         reason = f"{layout.architecture} is a mixture of experts"
+    elif any(name.endswith(".A_log") for name in layout.parameters):
+        reason = f"{layout.architecture} has state-space layers, with no KV cache"
     elif any(config.get(key) for key in _OTHER_SENSES):
         reason = f"{layout.architecture} joins text with images or sound"
     elif others := set(config.get("layer_types") or ()) - _ATTENTION:

@@ -18,7 +18,7 @@ from adapterctl.merging.steps import Step
 Steps = dict[str, list[Step]]
 """By parameter: one step, or several that stack. Tied parameters have the very same list."""
 
-_PLAIN_TIE = {"lm_head.weight": "model.embed_tokens.weight"}
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +90,11 @@ def _by_parameter(steps: Iterable[Step], layout: Layout, prefix: str, config: Js
         for name, parts in placed.items()
     }
     ties = layout.ties
-    if not ties and (config.get("tie_word_embeddings") or "lm_head.weight" not in found):
-        ties = {alias: source for alias, source in _PLAIN_TIE.items() if alias in layout.parameters}
+    may_tie = (
+        config.get("tie_word_embeddings", True) and {_HEAD, _TABLE} <= layout.parameters.keys()
+    )
+    if may_tie and not ties:  # A layout that was read from headers alone lists none.
+        ties = {_HEAD: _TABLE}
     for source in set(ties.values()):
         group = [source, *(alias for alias in ties if ties[alias] == source)]
         if owner := next((found[name] for name in group if name in found), None):
@@ -107,7 +110,8 @@ def _agree(left: list[Step], right: list[Step]) -> bool:
 
 def _image_size(files: companions.Files) -> list[int] | None:
     settings = companions.document(files, "preprocessor_config.json")
-    match settings.get("do_center_crop") and settings.get("crop_size") or settings.get("size"):
+    cropped = settings.get("do_center_crop") and settings.get("crop_size")
+    match cropped or settings.get("size"):
         case int(side) | {"shortest_edge": int(side)}:
             return [side, side]
         case {"height": int(height), "width": int(width)}:

@@ -43,7 +43,7 @@ def replaced(graph: Graph, adapted: Source, base: Source) -> Iterator[str]:
     for name, recipe in graph.weights.items():
         pairs = zip(adapted.pieces(recipe.parts), base.pieces(recipe.parts), strict=True)
         if any(
-            step.source is not plain.source or step.rows or (step.terms and name not in sites)
+            step.rows or (step.terms and name not in sites) or not step.source.equals(plain.source)
             for (step, _), (plain, _) in pairs
         ):
             yield name

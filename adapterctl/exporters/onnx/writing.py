@@ -80,7 +80,7 @@ def write(merger: Merger, recipes: list[Recipe], stage: Stage, workers: Workers)
 
 
 def retention(merger: Merger, base: Source) -> Retention:
-    """What is left of the update in the weights that ``merger`` made. Quantised ones are sampled."""
+    """What is left of the update in the weights that were made. Quantised ones are sampled."""
     total, exact, before = Retention(), Merger(merger.source), Merger(base)
     for recipe, found in sorted(merger.retention.items(), key=lambda item: str(item[0])):
         if not (recipe.bits and found.wanted):

@@ -1,0 +1,68 @@
+"""Break the export in the ways that exports break, and see that nothing is published."""
+
+import dataclasses
+
+import pytest
+
+import adapterctl
+from adapterctl.exporters.onnx import swapping, writing
+from tests.support.files import read_json
+
+
+@pytest.fixture
+def damage(monkeypatch):
+    """Has the data file written from steps that went through a function."""
+
+    def install(change):
+        write = writing.write
+
+        def damaged(merger, *arguments):
+            steps = {name: list(map(change, own)) for name, own in merger.source.steps.items()}
+            write(writing.Merger(dataclasses.replace(merger.source, steps=steps)), *arguments)
+
+        monkeypatch.setattr(writing, "write", damaged)
+
+    return install
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "fp16"}, {"quantize": "int4"}])
+def test_the_base_alone_fails_however_faint_the_adapter(built, options, damage, tmp_path, out):
+    adapter = built.train(tmp_path / "adapter", size=2e-3 if "dtype" in options else 2e-5).folder
+    assert adapterctl.export_onnx(adapter, tmp_path / "sound", **options).verified
+    damage(lambda step: dataclasses.replace(step, terms=()))
+    with pytest.raises(adapterctl.RefusedError, match="of the adapter's effect") as failure:
+        adapterctl.export_onnx(adapter, out, **options)
+    assert failure.value.exit_code == 3
+    assert not out.exists()
+
+
+def test_one_dead_module_fails_every_case(trained, damage, out):
+    dead = "model.layers.1.mlp.up_proj.weight"
+    damage(lambda step: dataclasses.replace(step, terms=()) if step.name == dead else step)
+    with pytest.raises(adapterctl.RefusedError) as failure:
+        adapterctl.export_onnx(trained.folder, out)
+    for case in ("a padded batch", "one row", "decoded from the cache", "continued from the cache"):
+        assert case in str(failure.value)
+
+
+def test_an_adapters_file_with_its_neighbours_factors_fails(built, trained, monkeypatch, out):
+    other = built.train(out.with_name("other"), seed=5)
+    write, seen = swapping.write, []
+
+    def first_again(template, adapted, *arguments):
+        seen.append(adapted)
+        return write(template, seen[0], *arguments)
+
+    monkeypatch.setattr(swapping, "write", first_again)
+    with pytest.raises(adapterctl.RefusedError) as failure:
+        adapterctl.export_onnx([trained.folder, other.folder], out, swappable=True)
+    assert {problem.partition(":")[0] for problem in failure.value.problems} == {"other"}
+
+
+def test_no_verify_is_on_the_receipt_and_verify_makes_up_for_it(trained, damage, out):
+    damage(lambda step: dataclasses.replace(step, terms=()))
+    assert not adapterctl.export_onnx(trained.folder, out, verify=False).verified
+    assert read_json(out / ".adapterctl/receipt.json")["settings"]["verify"] is False
+    with pytest.raises(adapterctl.VerificationError) as failure:
+        adapterctl.verify(out)
+    assert failure.value.result.strength == pytest.approx(0, abs=1e-3)

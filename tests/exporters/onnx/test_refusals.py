@@ -1,0 +1,75 @@
+"""What can't be exported is named before anything is traced."""
+
+import shutil
+
+import peft
+import pytest
+
+import adapterctl
+from adapterctl.exporters.onnx import templates
+from tests.support.files import edit_json, edit_tensors
+
+
+@pytest.fixture(autouse=True)
+def _no_tracing(monkeypatch):
+    monkeypatch.setattr(templates, "traced", lambda *_: pytest.fail("It went on to trace."))
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("mixtral", "MixtralForCausalLM is a mixture"), ("llava", "joins text with images")],
+)
+def test_an_architecture_with_no_graph(tiny, family, reason, tmp_path, out):
+    base = tiny(family)
+    adapter = base.train(tmp_path / "adapter").folder
+    with pytest.raises(adapterctl.InputError, match=reason):
+        adapterctl.export_onnx(adapter, out)
+    assert reason in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
+
+
+def test_an_unknown_architecture(matrices, adapter, out):
+    edit_json(matrices.folder / "config.json", model_type="novel", architectures=["Novel"])
+    with pytest.raises(adapterctl.InputError, match="does not know the architecture"):
+        adapterctl.export_onnx(adapter, out)
+
+
+def test_an_adapter_that_no_weight_holds(built, tmp_path, out):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(adapterctl.InputError, match="PROMPT_TUNING adds learned tokens"):
+        adapterctl.export_onnx(built.train(tmp_path / "adapter", config).folder, out)
+
+
+def test_every_adapter_that_cannot_be_swapped_at_once(built, trained, tmp_path, out):
+    dora = built.train(tmp_path / "dora", use_dora=True).folder
+    ia3 = built.train(tmp_path / "ia3", peft.IA3Config(task_type="CAUSAL_LM")).folder
+    with pytest.raises(adapterctl.InputError) as failure:
+        adapterctl.export_onnx([trained.folder, dora, ia3], out, swappable=True)
+    first, second = failure.value.problems
+    assert ("DoRA" in first, "IA3" in second, "without --swappable" in second) == (True,) * 3
+
+
+def test_an_output_that_exists(trained, out):
+    out.mkdir()
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(adapterctl.InputError, match="is not an output"):
+        adapterctl.export_onnx(trained.folder, out, force=True)
+
+
+def test_a_merged_folder_whose_weights_were_edited(trained, tmp_path, out):
+    adapterctl.merge(trained.folder, merged := tmp_path / "merged")
+    edit_tensors(merged / "model.safetensors", lambda found: found["model.norm.weight"].add_(1))
+    with pytest.raises(adapterctl.RefusedError, match="does not match its receipt"):
+        adapterctl.export_onnx(merged, out)
+
+
+def test_wrong_usage(built, trained, tmp_path, out):
+    other = shutil.copytree(trained.folder, tmp_path / "other")
+    for message, (given, options) in {
+        "takes one adapter": ([trained.folder, other], {}),
+        "Give an adapter": ([], {}),
+        "exported alone": ([built.folder, other], {"swappable": True}),
+        "must be one of float32": (other, {"dtype": "bf16"}),
+        "int8 or int4": (other, {"quantize": "nf4"}),
+    }.items():
+        with pytest.raises(adapterctl.UsageError, match=message):
+            adapterctl.export_onnx(given, out, **options)

@@ -1,0 +1,112 @@
+"""The families that go through torch.onnx. Each is traced once, and then comes from the cache."""
+
+import functools
+
+import numpy as np
+import pytest
+import transformers
+
+import adapterctl
+from tests.support import graphs
+from tests.support.files import ROOT
+from tests.support.graphs import gap
+from tests.support.zoo import IDS, Tiny
+
+ONE_LAYER = {
+    "gpt2": {"n_layer": 1},
+    "t5": {"num_layers": 1},
+    "whisper": {},
+    **dict.fromkeys(("roberta", "vit"), {"num_hidden_layers": 1}),  # noqa: RUF024
+}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return functools.cache(
+        lambda name: Tiny(name, tmp_path_factory.mktemp(name), **ONE_LAYER[name])
+    )
+
+
+def classifier(base, folder, labels=3, **settings):
+    model = base.load(model_class=transformers.RobertaForSequenceClassification, num_labels=labels)
+    targets = ["query", "value"]
+    return base.train(folder, model=model, task_type="SEQ_CLS", target_modules=targets, **settings)
+
+
+def test_gpt2_decodes_from_its_cache_and_in_genai(small, tmp_path, out):
+    trained = small("gpt2").train(tmp_path / "adapter")
+    assert adapterctl.export_onnx(trained.folder, out).exporter == "torch.onnx"
+    first = graphs.run(out, input_ids=IDS[:, :-1])
+    past = {name.replace("present", "past_key_values"): v for name, v in first.items()}
+    rest = {"attention_mask": np.ones_like(IDS), "position_ids": [[IDS.shape[1] - 1]]}
+    last = graphs.logits(out, input_ids=IDS[:, -1:], **past, **rest)
+    assert gap(np.hstack([first["logits"], last]), trained.logits) < 1e-5
+    generator = graphs.generator(graphs.genai_model(out))
+    assert gap(generator.get_logits(), trained.logits[:, -1:]) < 1e-5
+    generator.generate_next_token()
+    wanted = graphs.logits(out, input_ids=np.array([generator.get_sequence(0)], np.int64))
+    assert gap(generator.get_logits(), wanted[:, -1:]) < 1e-5
+    for path in (ROOT, transformers.__path__[0]):
+        assert str(path).encode() not in (out / "model.onnx").read_bytes()
+
+
+def test_layers_that_are_stored_transposed_swap_and_quantise(small, tmp_path, out):
+    trained = small("gpt2").train(tmp_path / "run")
+    adapterctl.export_onnx(trained.folder, out, swappable=True, verify=False)
+    assert gap(graphs.logits(out, adapter="adapters/run.onnx_adapter"), trained.logits) < 1e-5
+    result = adapterctl.export_onnx(trained.folder, out, quantize="int8", force=True)
+    assert 1e-4 < gap(graphs.logits(out), trained.logits) < 0.03
+    assert 1e-3 < result.error < 0.1
+
+
+def test_a_classifier_gets_its_new_head(small, tmp_path, out):
+    trained = classifier(small("roberta"), tmp_path / "adapter")
+    adapterctl.export_onnx(trained.folder, out)
+    assert gap(graphs.logits(out), trained.logits) < 1e-6
+    assert len(transformers.AutoConfig.from_pretrained(out).id2label) == 3
+
+
+def test_classifiers_swap_their_heads_and_biases_too(small, tmp_path, out):
+    base = small("roberta")
+    runs = {
+        "a": classifier(base, tmp_path / "a"),
+        "b": classifier(base, tmp_path / "b", bias="all"),
+    }
+    adapterctl.export_onnx([run.folder for run in runs.values()], out, swappable=True)
+    for name, run in runs.items():
+        assert gap(graphs.logits(out, adapter=f"adapters/{name}.onnx_adapter"), run.logits) < 1e-6
+    other = classifier(base, tmp_path / "c", labels=4)
+    with pytest.raises(adapterctl.InputError, match="differ in the shape of classifier"):
+        adapterctl.export_onnx([runs["a"].folder, other.folder], tmp_path / "no", swappable=True)
+
+
+def test_a_vision_encoder_takes_any_batch(small, tmp_path, out):
+    base = small("vit")
+    trained = base.train(tmp_path / "adapter", target_modules=["q_proj", "fc2", "projection"])
+    adapterctl.export_onnx(trained.folder, out)
+    pixels = base.family.inputs["pixel_values"].repeat(3, 1, 1, 1)[:5]
+    assert gap(graphs.logits(out, pixel_values=pixels)[2:4], trained.logits) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["t5", "whisper"])
+def test_an_encoder_decoder_is_a_pair_of_graphs(small, family, tmp_path, out):
+    base = small(family)
+    trained = base.train(tmp_path / "run")
+
+    def translate(encoder=None, decoder=None):
+        encoded = graphs.run(out, "encoder_model.onnx", encoder, **base.family.inputs)
+        context = {"graph": "decoder_model.onnx", "adapter": decoder}
+        context["encoder_hidden_states"] = encoded["last_hidden_state"]
+        context["encoder_attention_mask"] = np.ones_like(IDS)
+        first = graphs.run(out, input_ids=IDS[:, :9], **context)
+        past = {name.replace("present", "past_key_values"): v for name, v in first.items()}
+        context["encoder_hidden_states"] *= 0  # From here on, the cache has all that it needs.
+        rest = graphs.logits(out, input_ids=IDS[:, 9:], **context, **past)
+        return np.hstack([first["logits"], rest])
+
+    result = adapterctl.export_onnx(trained.folder, out)
+    assert result.graphs == ["encoder_model.onnx", "decoder_model.onnx"]
+    assert gap(translate(), trained.logits) < 1e-5
+    result = adapterctl.export_onnx(trained.folder, out, swappable=True, force=True, verify=False)
+    assert gap(translate(*result.adapters[0].files), trained.logits) < 1e-5
+    assert gap(translate(), base.logits(base.load())) < 1e-5
