@@ -115,9 +115,11 @@ def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: 
     runner.activate(adapter)
     *_, outputs = next(runner.cases(expected.probe))
     every = (outputs, expected.base, expected.attached, expected.rounded_base, expected.rounded)
-    found, base, attached, rounded_base, wanted = (
-        _flat(rows, expected.base, list(outputs[0])) for rows in every
-    )
+    lines = [_flat(rows, expected.base, list(outputs[0])) for rows in every]
+    if expected.generates:  # Much of the noise moves all of a position's logits, and so no token.
+        tables = (line.reshape(-1, outputs[0]["logits"].shape[-1]) for line in lines)
+        lines = [(table - table.mean(1, keepdims=True)).ravel() for table in tables]
+    found, base, attached, rounded_base, wanted = lines
     problems = list(exact.problems)
     if not (moved := _size(found - wanted, wanted) or 0) <= _INT8_ARITHMETIC:
         problems.append(f"Its 8-bit arithmetic moves its outputs by {moved:.0%} of their size.")

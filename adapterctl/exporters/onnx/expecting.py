@@ -43,6 +43,7 @@ class Expected:
     """For each row of the probe. The last two have the quantiser's errors added to each layer."""
 
     probe: Probe
+    generates: bool
     base: list[Arrays]
     attached: list[Arrays]
     rounded_base: list[Arrays]
@@ -56,8 +57,9 @@ def expect(
     with loading.inference("--no-verify exports without running the model."):
         model, _ = loading.load_base(reference)
         model.set_attn_implementation("eager")  # The others leave out Gemma 2's cap on scores.
-        model.config.pad_token_id = padding
-        probe = _probe(model, reference, graph, padding or 0)
+        if padding is not None:  # A decoder's classifier may have got it from the adapter.
+            model.config.pad_token_id = padding
+        probe = _probe(model, reference, graph, getattr(model.config, "pad_token_id", None) or 0)
         conv1d = {path for path, module in model.named_modules() if isinstance(module, Conv1D)}
         rounded_base = base = _respond(model, probe)
         if rounded:
@@ -68,11 +70,11 @@ def expect(
         if rounded:
             with _rounding(model, rounded, rounded.stored, conv1d):
                 wanted = _respond(model, probe)
-    is_large = model.num_parameters() > _WORTH_COLLECTING
+    generates, is_large = model.can_generate(), model.num_parameters() > _WORTH_COLLECTING
     del model
     if is_large:  # PEFT's layers refer to one another, so the weights would linger.
         gc.collect()
-    return Expected(probe, base, attached, rounded_base, wanted)
+    return Expected(probe, generates, base, attached, rounded_base, wanted)
 
 
 def _probe(model: Any, reference: Reference, graph: onnx.GraphProto, padding: int) -> Probe:
