@@ -19,6 +19,8 @@ from .api.export import Export as Export
 from .api.export import export_gguf as export_gguf
 from .api.export import export_peft as export_peft
 from .api.export import export_vllm as export_vllm
+from .api.export_onnx import OnnxExport as OnnxExport
+from .api.export_onnx import export_onnx as export_onnx
 from .api.gate import GateInconclusiveError as GateInconclusiveError
 from .api.gate import GateRefusedError as GateRefusedError
 from .api.gate import gate as gate

@@ -94,7 +94,7 @@ def _set_padding(result: Files, config: Json) -> list[str]:
     classifies = "ForSequenceClassification" in str(config.get("architectures"))
     if not classifies or text_section(config).get("pad_token_id") is not None:
         return []
-    token = _content(document(result, _TOKENIZER_CONFIG).get("pad_token"))
+    token = special_token(result, "pad_token")
     if (found := added_tokens(result).get(token)) is None:
         return []
     text_section(config)["pad_token_id"] = found
@@ -111,6 +111,11 @@ def added_tokens(found: Files) -> dict[str, int]:
     if isinstance(numbered, dict):
         ids |= {_content(token): int(n) for n, token in numbered.items() if n.isdecimal()}
     return {token: number for token, number in ids.items() if isinstance(number, int)}
+
+
+def special_token(found: Files, role: str) -> str:
+    """The text of the tokenizer's ``eos_token``, say."""
+    return _content(document(found, _TOKENIZER_CONFIG).get(role))
 
 
 def _content(token: Any) -> str:

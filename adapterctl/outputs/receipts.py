@@ -22,11 +22,12 @@ FORMAT = 1
 Record = TypeVar("Record")
 DerivingCommand = Literal["combine", "extract", "resize"]
 ExportCommand = Literal["export gguf", "export onnx", "export peft", "export vllm"]
+Command = Literal["merge", "unmerge", "get", "train", "report"] | DerivingCommand | ExportCommand
 
 
 @dataclass(frozen=True, slots=True)
 class BaseRecord:
-    fingerprint: str | None  # Only `get` and `report` may not know it.
+    fingerprint: str | None  # None where the command had no need to read the base.
     repository: str | None = None
     revision: str | None = None
 
