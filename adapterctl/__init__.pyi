@@ -21,6 +21,8 @@ from .api.export import export_peft as export_peft
 from .api.export import export_vllm as export_vllm
 from .api.export_onnx import OnnxExport as OnnxExport
 from .api.export_onnx import export_onnx as export_onnx
+from .api.fleet import FleetError as FleetError
+from .api.fleet import gate_many as gate_many
 from .api.gate import GateInconclusiveError as GateInconclusiveError
 from .api.gate import GateRefusedError as GateRefusedError
 from .api.gate import gate as gate
@@ -51,6 +53,8 @@ from .errors import InconclusiveError as InconclusiveError
 from .errors import InputError as InputError
 from .errors import RefusedError as RefusedError
 from .errors import UsageError as UsageError
+from .evaluation.fleet import Fleet as Fleet
+from .evaluation.fleet import Gated as Gated
 from .evaluation.verdicts import Verdict as Verdict
 from .registry.upkeep import Collected as Collected
 from .registry.upkeep import DamageError as DamageError

@@ -1,12 +1,11 @@
-"""Time `report` on a registry of 1,000 different versions, with and without their sizes cached.
+"""Time `report` on a registry of 1,000 different versions.
 
-Each version has weights of its own on every linear layer of SmolLM2-135M-Instruct, a tag, a note,
+Each version has sizes of its own for every linear layer of SmolLM2-135M-Instruct, a tag, a note,
 a parent, and a verdict under the general suite on made-up scores. The first is really added. The
-others are written straight to the store and the database, which is quicker.
+others are written straight to the database, since a report reads no weights.
 """
 
 import argparse
-import io
 import os
 import sys
 import tempfile
@@ -16,17 +15,15 @@ from pathlib import Path
 import numpy as np
 
 import adapterctl
-from adapterctl.checkpoints import headers
 from adapterctl.evaluation.scores import Scores, Series
 from adapterctl.evaluation.suites import load_suite
 from adapterctl.evaluation.verdicts import Run, decide
-from adapterctl.registry import aliases, results, verdicts, versions
+from adapterctl.registry import aliases, results, sizes, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
-from adapterctl.registry.stores import Store
 from adapterctl.registry.values import File, Parent, Result
 from benchmarks import inputs
-from benchmarks.timing import measure, side_by_side
+from benchmarks.timing import side_by_side
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = "adapter_model.safetensors"
@@ -59,23 +56,23 @@ def judge(session, row, suite, random):
 
 def fill(folder, base, adapter, total):
     random, suite = np.random.default_rng(0), load_suite("general")
-    header = headers.read(adapter / WEIGHTS).raw
-    values = np.fromfile(adapter / WEIGHTS, np.float32, offset=len(header))
     with adapterctl.Registry(folder / "registry.db") as registry:
         registry.add(adapter, "adapter-0", base=base)
-        blobs = Store.of(Database()).blobs
         with Database().writing() as session:
             row = versions.resolve(session, parse("adapter-0"))
             draft = versions.draft_of(row)
+            norms = sizes.of_digests(session, [row.digest])[row.digest]
             config = [file for file in versions.files_of(session, row) if file.name != WEIGHTS]
             for number in range(total):
                 if number:
-                    own = values * np.float32(random.uniform(0.5, 2))
-                    file = File(WEIGHTS, *blobs.take(io.BytesIO(header + own.tobytes())))
+                    file = File(WEIGHTS, random.bytes(32).hex(), (adapter / WEIGHTS).stat().st_size)
                     parents = [Parent(row.digest, row.label)]
                     new = replace(draft, digest=file.sha256, parents=parents)
                     name = f"adapter-{number // EACH}"
                     row = versions.insert(session, name, new, [*config, file])
+                    sizes.put(
+                        session, row, {n: v * random.uniform(0.5, 2) for n, v in norms.items()}
+                    )
                 versions.annotate(session, row, {"team": f"team-{number % 7}"}, f"Run {number}.")
                 judge(session, row, suite, random)
                 aliases.promote(session, row, "staging")
@@ -98,18 +95,10 @@ def main():
     os.environ["ADAPTERCTL_HOME"] = str(home)
     scratch = work / "report-scratch"
 
-    def report(cache, output=scratch / "site"):
-        return ["env", f"ADAPTERCTL_CACHE={cache}", CLI, "report", "-o", output, "--force"]
-
-    measure(report(home / "cache", home / "site"))
-    commands = {
-        "Sizes cached, as `add` or an earlier report leaves them": report(home / "cache"),
-        "An empty cache: every version's weights are read": report(scratch / "cache"),
-    }
-    found = side_by_side(commands, scratch, [home], arguments.rounds)
-    weights = (adapter / WEIGHTS).stat().st_size / 1e6
-    site = sum(path.stat().st_size for path in (home / "site").rglob("*") if path.is_file()) / 1e6
-    print(f"{total:,} versions of {weights:.1f} MB each make a site of {site:.0f} MB.\n")
+    command = [CLI, "report", "-o", scratch / "site"]
+    found = side_by_side(
+        {f"`report`, {total:,} versions": command}, scratch, [home], arguments.rounds
+    )
     print("| Run | Seconds (range) | Peak MB |")
     print("|---|---|---|")
     for name, own in found.items():

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from adapterctl import hub
 from adapterctl.adapters import folders
+from adapterctl.adapters.norms import update_norms
 from adapterctl.api import drafts, pinning, sources, stored
 from adapterctl.api.drafts import Checked, Claims
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.files import stays_inside
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.parallel import Workers
-from adapterctl.registry import bases, listing, results, versions
+from adapterctl.registry import bases, listing, results, sizes, versions
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.stores import Store
@@ -86,7 +87,7 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
     draft = drafts.draft(checked.adapter, request.claims, source.base, stored.find_pin, workers)
     draft = replace(draft, parents=parents or source.parents, origin=source.origin)
     draft = _compare_with_twins(database, request.name, draft, workers)
-    files = store.put(checked.found.files, workers)
+    files, norms = store.put(checked.found.files, workers), update_norms(checked.adapter)
     with database.writing() as session:
         row = versions.twin(session, request.name, draft)
         is_new = row is None
@@ -94,6 +95,7 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
             store.confirm(session, files, checked.found.files)
             checked.require_unchanged()
             row = versions.insert(session, request.name, draft, files)
+            sizes.put(session, row, norms)
         else:
             bases.save(session, draft.pin)  # Another place where its base can be found.
         versions.annotate(session, row, request.tags, request.note)

@@ -17,6 +17,7 @@ from adapterctl.merging.plan import plan_merge
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.merging.sizes import relative_size
 from adapterctl.parallel import Workers
+from adapterctl.reports import files
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,8 @@ def inspect(
     adapter: Location,
     *,
     base: Location | None = None,
+    html: Location | None = None,
+    force: bool = False,
     trained_on: Kind | Literal["none"] | None = None,
     allow_base_mismatch: bool = False,
     ignore_fields: Collection[str] = (),
@@ -74,7 +77,7 @@ def inspect(
                 repairs = plan.repairs
             repairs = [*repairs, *filter(None, [mismatch])]
         exports = targets.verdicts(found, trained)
-    return Inspection(
+    result = Inspection(
         adapter=found.label,
         digest=found.digest,
         kind=summary.kind_of(found),
@@ -91,3 +94,7 @@ def inspect(
         base_fingerprint=fingerprint,
         relative_sizes=sizes,
     )
+    with io_errors():
+        for report in files.prepared(force, inspection=html):
+            report.write(result)
+    return result

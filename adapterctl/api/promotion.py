@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy.orm import Session
 
 from adapterctl import cache
-from adapterctl.errors import InconclusiveError, InputError, RefusedError, UsageError
+from adapterctl.errors import InconclusiveError, InputError, RefusedError
 from adapterctl.registry import aliases, protections, references, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -121,8 +121,7 @@ def parse_target(text: str) -> tuple[str | None, str]:
 def protect(database: Database, target: str, suite: str | os.PathLike[str]) -> None:
     name, alias = parse_target(target)
     found = open_suite(suite)
-    if not any(task.decides for task in found.tasks):
-        raise UsageError(f"No task of {found.name} has max_drop or min_gain, so none can refuse.")
+    found.require_margins()
     row = SuiteRow(digest=found.digest, name=found.name, archive=protections.archive(found.files))
     with database.writing() as session:
         protections.protect(session, name, alias, row)

@@ -107,6 +107,8 @@ def _prepare(
 ) -> _Shipment:
     reference, folder = sources.in_registry(source), Path(source).expanduser()
     receipt = read_receipt(folder) if reference is None else None
+    if receipt and receipt.command == "report":
+        raise UsageError(f"{folder} is a report, not an adapter or a model.")
     is_output = receipt is not None and folders.CONFIG not in receipt.files
     if with_undo and not is_output:
         raise UsageError("--with-undo goes with a merged folder.")

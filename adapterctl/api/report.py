@@ -1,16 +1,15 @@
 """The ``report`` verb."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from adapterctl.api import sizes
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.fingerprints import fingerprint
 from adapterctl.errors import io_errors
 from adapterctl.outputs.receipts import BaseRecord, Receipt
 from adapterctl.outputs.staging import staged
-from adapterctl.parallel import Progress, Workers
+from adapterctl.parallel import Progress
 from adapterctl.registry import snapshot
 from adapterctl.registry.database import Database
 from adapterctl.registry.snapshot import Record
@@ -27,15 +26,12 @@ class Site:
     adapters: int
     versions: int
     pages: int = 0
-    measured: int = 0  # The versions whose weights had to be read from the store.
-    problems: list[str] = field(default_factory=list)  # Why some have no heat map.
 
 
 def report(
     output: Location,
     *,
     force: bool = False,
-    threads: int | None = None,
     progress: Progress | None = None,
 ) -> Site:
     """Write the registry as a static site, which opens from disk and holds no local path."""
@@ -48,10 +44,9 @@ def report(
     result = Site(str(folder / addresses.INDEX), len(taken.names), len(records))
     with (
         io_errors(),
-        Workers(threads, progress) as workers,
         staged(folder, own, len(records) * _BYTES_PER_VERSION, force) as stage,
     ):
-        entries = _entries(database, store, records, workers, result)
+        entries = _entries(database, records, progress)
         for name, text in site.files(taken, entries, places):
             stage.put(name, text.encode())
             result.pages += name.endswith(".html")
@@ -65,17 +60,13 @@ def report(
                 files=dict(sorted(stage.digests.items())),
             )
         )
-    result.problems = list(dict.fromkeys(result.problems))
     return result
 
 
 def _entries(
-    database: Database, store: Store, records: list[Record], workers: Workers, result: Site
+    database: Database, records: list[Record], progress: Progress | None
 ) -> Iterator[Entry]:
-    workers.expect(len(records))
-    reports, sized = snapshot.reports(database, records), sizes.of_records(store, records, workers)
-    for record, figures, found in zip(records, reports, sized, strict=True):
-        result.measured += found.is_new
-        result.problems += filter(None, [found.fault])
-        workers.advance(1)
-        yield Entry.of(record, figures, found.norms)
+    for done, figures in enumerate(snapshot.figures(database, records), 1):
+        yield Entry.of(records[done - 1], *figures)
+        if progress:
+            progress(done, len(records))

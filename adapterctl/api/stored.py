@@ -44,15 +44,10 @@ class Listed:
 def look_up(references: Iterable[Reference]) -> list[Listed]:
     store = Store.of(database := Database())
     with database.reading() as session:
-        rows = [versions.resolve(session, reference) for reference in references]
+        rows = versions.resolve_all(session, list(references))
         return [
-            Listed(
-                Reference(row.name, row.number),
-                versions.draft_of(row),
-                versions.files_of(session, row),
-                store,
-            )
-            for row in rows
+            Listed(Reference(row.name, row.number), versions.draft_of(row), files, store)
+            for row, files in zip(rows, versions.files_of_each(session, rows), strict=True)
         ]
 
 
@@ -95,8 +90,7 @@ def record_export(
     """The output exists by now, so a registry that can't be written to is no reason to fail."""
     try:
         with Database().writing() as session:
-            # All look-ups first, since each would flush the rows that were added before it.
-            for row in [versions.resolve(session, reference) for reference in references]:
+            for row in versions.resolve_all(session, list(references)):
                 versions.record_export(session, row, command, destination, receipt)
     except InputError as error:
         return [f"The {command} is done, but is not on record. {error.summary}"]

@@ -8,11 +8,16 @@ import click
 import adapterctl
 from adapterctl.cli import completion, options
 from adapterctl.cli.frame import progress_bar, table, verb
+from adapterctl.errors import UsageError
 
 
-def _render(result: adapterctl.Verdict) -> Iterator[str]:
+def _render(result: adapterctl.Verdict | adapterctl.Fleet) -> Iterator[str]:
     from adapterctl.reports import wording
 
+    if isinstance(result, adapterctl.Fleet):
+        yield from table(wording.fleet_table(result, wording.printable), indent="")
+        yield from result.notes + [wording.tally(result)] * (result.verdict == "pass")
+        return
     for baseline, tasks in wording.comparisons(result):
         yield f"Against {baseline}:"
         yield from table(wording.task_table(tasks, wording.printable))
@@ -25,21 +30,34 @@ def _render(result: adapterctl.Verdict) -> Iterator[str]:
 
 
 @click.command("gate")
-@click.argument("reference", metavar="REF", shell_complete=completion.adapters)
+@click.argument("references", metavar="REF...", nargs=-1, shell_complete=completion.adapters)
+@click.option("--alias", help="Add every version that holds this alias.")
+@options.tags
+@click.option("--scheduler", metavar="ADDRESS", help="Run them on this Dask cluster.")
 @options.suite
-@click.option("--against", metavar="REF", help="The current release, such as support@prod.")
+@click.option(
+    "--against", metavar="REF", help="The current release, such as support@prod or @prod."
+)
 @click.option("--markdown", metavar="FILE", help="Write a report for a pull request.")
 @click.option("--junit", metavar="FILE", help="Write a JUnit XML report.")
-@click.option("--force", is_flag=True, help="Let a report replace a file that is not one.")
+@options.html
+@options.force_report
 @options.device
 @options.scored_model
 @options.trust_remote_code
 @verb(_render)
-def command(**arguments: Any) -> adapterctl.Verdict:
-    """Pass an adapter, or refuse it for a regression or for doing nothing.
+def command(
+    references: tuple[str, ...], html: str | None, **arguments: Any
+) -> adapterctl.Verdict | adapterctl.Fleet:
+    """Pass adapters, or refuse them for a regression or for doing nothing.
 
     REF is an adapter, or a folder that merge wrote. The exit code is 0 for a pass, 3 for a
-    refusal, and 4 when the suite has too few items to tell.
+    refusal, and 4 when the suite has too few items to tell. For many, it is the gravest.
     """
+    many = {name: arguments.pop(name) for name in ("alias", "tags", "scheduler")}
     with progress_bar("Scoring", in_bytes=False) as progress:
-        return adapterctl.gate(progress=progress, **arguments)
+        if len(references) == 1 and not any(many.values()):
+            return adapterctl.gate(references[0], html=html, progress=progress, **arguments)
+        if html is not None:
+            raise UsageError("--html is for one adapter. For many, run `adapterctl report`.")
+        return adapterctl.gate_many(references, progress=progress, **many, **arguments)

@@ -57,6 +57,8 @@ def _render(result: adapterctl.Inspection) -> Iterator[str]:
 @click.command("inspect")
 @options.adapter
 @options.base
+@options.html
+@options.force_report
 @options.trained_on
 @options.allow_base_mismatch
 @options.ignore_fields

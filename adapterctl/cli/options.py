@@ -47,6 +47,10 @@ output = click.option("-o", "--output", required=True, metavar="DIR", help="The 
 force = click.option(
     "--force", is_flag=True, help="Replace an earlier output that nothing was added to."
 )
+html = click.option("--html", metavar="FILE", help="Write a report as one web page.")
+force_report = click.option(
+    "--force", is_flag=True, help="Let a report replace a file that is not one."
+)
 base = click.option("--base", metavar="MODEL", help="The base's folder, or its Hub id[@revision].")
 weights = click.option(
     "--weights", callback=_numbers, metavar="1,-0.5", help="How much of each adapter. Default: 1."

@@ -10,25 +10,15 @@ from adapterctl.cli import options
 from adapterctl.cli.frame import progress_bar, verb
 from adapterctl.errors import count
 
-_PROBLEMS_SHOWN = 20
-
 
 def _render(site: adapterctl.Site) -> Iterator[str]:
     held = f"{count(site.versions, 'version')} of {count(site.adapters, 'adapter')}"
     yield f"Wrote {count(site.pages, 'page')} for {held}. Open {site.index}"
-    if site.measured:
-        yield f"Read {count(site.measured, 'version')} from the store. Their sizes are now cached."
-    if site.problems:
-        yield "Some heat maps are left out. `adapterctl fsck` checks the whole store."
-        yield from (f"  {problem}" for problem in site.problems[:_PROBLEMS_SHOWN])
-    if rest := site.problems[_PROBLEMS_SHOWN:]:
-        yield f"  And {len(rest):,} more."
 
 
 @click.command("report")
 @options.output
 @options.force
-@options.threads
 @verb(_render)
 def command(**arguments: Any) -> adapterctl.Site:
     """Write the registry as a static site.

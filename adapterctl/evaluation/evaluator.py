@@ -18,6 +18,7 @@ from adapterctl.evaluation.verdicts import Run
 from adapterctl.parallel import Progress
 
 if TYPE_CHECKING:
+    from adapterctl.runtime.hosting import Host
     from adapterctl.runtime.language import LanguageModel
 
 _SCORING = 1  # Raise it when a change to the code changes scores, so that none is used again.
@@ -45,6 +46,7 @@ class Options:
     device: str = "auto"
     trust_remote_code: bool = False
     progress: Progress | None = None
+    keeps_base: bool = False  # For one adapter after another.
 
 
 class Evaluator:
@@ -54,9 +56,11 @@ class Evaluator:
         catalogue = Catalogue()
         self._harnessed = {task.name: catalogue.load(task) for task in harnessed}
         self._found: dict[tuple[str, str], Scores] = {}
+        self._host: Host | None = None
 
     def runs(self, subjects: Sequence[Subject]) -> list[Run]:
         """Every subject's scores on every task. Give a base before its adapters."""
+        self._found.clear()  # Or it would grow with each adapter of a fleet.
         self._require_recorded(subjects)
         self.measure(subjects)
         return [self._run(subject) for subject in subjects]
@@ -106,7 +110,7 @@ class Evaluator:
         from adapterctl.runtime.language import LanguageModel
         from adapterctl.runtime.loading import inference
 
-        host = Host(self._options.device)
+        host = self._host = self._host or Host(self._options.device, self._options.keeps_base)
         references = [reference_to(s, self._options.trust_remote_code) for s in waiting]
         for subject, reference in zip(waiting, references, strict=True):
             with inference():

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from adapterctl.documents import Json
-from adapterctl.registry import history, listing, protections, results
+from adapterctl.registry import history, listing, protections, results, sizes
 from adapterctl.registry.database import Database
 from adapterctl.registry.tables import FileRow, NoteRow, VerdictRow, VersionRow
 from adapterctl.registry.values import Event, File, Note, Protection, Ruling, Version
@@ -74,12 +74,16 @@ def take(session: Session) -> Snapshot:
     return Snapshot(dict(names), dict(events), protections.every(session))
 
 
-def reports(database: Database, records: Sequence[Record]) -> Iterator[list[Json]]:
-    """The figures behind each record's rulings. They never change, so no writer need wait."""
+def figures(
+    database: Database, records: Sequence[Record]
+) -> Iterator[tuple[list[Json], sizes.Norms]]:
+    """Each record's reports and sizes. They never change, so no writer need wait."""
     for start in range(0, len(records), _VERSIONS_PER_QUERY):
         batch = records[start : start + _VERSIONS_PER_QUERY]
         wanted = VerdictRow.id.in_([key for record in batch for key in record.rulings])
         with database.reading() as session:
             rows = session.execute(select(VerdictRow.id, VerdictRow.report).where(wanted))
             found = {key: report for key, report in rows}  # noqa: C416
-        yield from ([found[key] for key in record.rulings] for record in batch)
+            norms = sizes.of_digests(session, [record.version.digest for record in batch])
+        for record in batch:  # One that was removed in the meantime has no sizes.
+            yield [found[key] for key in record.rulings], norms.get(record.version.digest, {})

@@ -147,6 +147,13 @@ class FileRow(Row):
     size: Mapped[int] = mapped_column(BigInteger)
 
 
+class SizesRow(Row):
+    __tablename__ = "sizes"
+
+    version_id: Mapped[OfVersion] = mapped_column(primary_key=True)
+    norms: Mapped[bytes]  # JSON, compressed with zlib.
+
+
 class TagRow(Row):
     __tablename__ = "tags"
 

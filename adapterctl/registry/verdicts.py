@@ -5,7 +5,7 @@ from dataclasses import asdict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from adapterctl.documents import Json
+from adapterctl.documents import Json, digest_of
 from adapterctl.registry import history, results, versions
 from adapterctl.registry.results import Subject
 from adapterctl.registry.tables import VerdictRow, VersionRow
@@ -15,6 +15,10 @@ from adapterctl.registry.values import Ruling
 def record(
     session: Session, subject: Subject, suite: str, suite_digest: str, verdict: str, report: Json
 ) -> None:
+    earlier = select(VerdictRow).filter_by(**asdict(subject), suite_digest=suite_digest)
+    last = session.scalar(earlier.order_by(VerdictRow.id.desc()).limit(1))
+    if last and (last.verdict, digest_of(last.report)) == (verdict, digest_of(report)):
+        return  # A job that is run again says nothing new.
     found = {"suite": suite, "suite_digest": suite_digest, "verdict": verdict}
     session.add(VerdictRow(**asdict(subject), **found, report=report))
     for row in versions.with_digest(session, subject.adapter or ""):

@@ -1,11 +1,11 @@
 """Find, add, annotate and remove versions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 
-from sqlalchemy import delete, select
-from sqlalchemy.orm import Session
+from sqlalchemy import delete, select, tuple_
+from sqlalchemy.orm import Session, selectinload
 
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, some
@@ -22,6 +22,8 @@ from adapterctl.registry.tables import (
     VersionRow,
 )
 from adapterctl.registry.values import File, Parent
+
+_PER_QUERY = 500
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +73,19 @@ def resolve(session: Session, reference: Reference) -> VersionRow:
     if reference.number is None or 0 < reference.number <= last:
         raise InputError(f"{reference} was removed.", hint=f"See `adapterctl log {name}`.")
     raise InputError(f"There is no {reference}. Its numbers go from 1 to {last}.")
+
+
+def resolve_all(session: Session, references: Sequence[Reference]) -> list[VersionRow]:
+    """Those that are given by number are found in a few queries."""
+    keys = [(found.name, found.number) for found in references if found.number is not None]
+    # A join would have the base's documents parsed again for each version.
+    query = select(VersionRow).options(selectinload(VersionRow.base))
+    known: dict[tuple[str, int | None], VersionRow] = {}
+    for start in range(0, len(keys), _PER_QUERY):
+        wanted = tuple_(VersionRow.name, VersionRow.number).in_(keys[start : start + _PER_QUERY])
+        names = VersionRow.name.in_({name for name, _ in keys[start : start + _PER_QUERY]})
+        known |= {(r.name, r.number): r for r in session.scalars(query.where(names, wanted))}
+    return [known.get((r.name, r.number)) or resolve(session, r) for r in references]
 
 
 def with_digest(session: Session, digest: str, name: str | None = None) -> list[VersionRow]:
@@ -133,8 +148,17 @@ def draft_of(row: VersionRow) -> Draft:
 
 
 def files_of(session: Session, row: VersionRow) -> list[File]:
-    found = session.scalars(select(FileRow).filter_by(version_id=row.id))
-    return sorted((File(f.name, f.sha256, f.size) for f in found), key=lambda file: file.name)
+    return files_of_each(session, [row])[0]
+
+
+def files_of_each(session: Session, rows: Sequence[VersionRow]) -> list[list[File]]:
+    found: dict[int, list[File]] = {row.id: [] for row in rows}
+    query, ids = select(FileRow.version_id, FileRow.name, FileRow.sha256, FileRow.size), list(found)
+    for start in range(0, len(ids), _PER_QUERY):
+        wanted = FileRow.version_id.in_(ids[start : start + _PER_QUERY])
+        for version, *file in session.execute(query.where(wanted)):
+            found[version].append(File(*file))
+    return [sorted(found[row.id], key=lambda file: file.name) for row in rows]
 
 
 def annotate(

@@ -1,1 +1,1 @@
-"""Results as Markdown and JUnit, and the words that they share with the terminal."""
+"""Results as Markdown, JUnit and HTML, and the words that they share with the terminal."""

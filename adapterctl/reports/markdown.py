@@ -3,18 +3,25 @@
 import re
 from collections.abc import Iterator
 
+from adapterctl.evaluation.fleet import Fleet
 from adapterctl.evaluation.verdicts import Verdict
 from adapterctl.reports import wording
 
 START = "<!-- adapterctl gate -->"
 
 
-def render(verdict: Verdict) -> str:
-    return "\n\n".join(filter(None, _blocks(verdict))) + "\n"
+def render(result: Verdict | Fleet) -> str:
+    blocks = _of_fleet(result) if isinstance(result, Fleet) else _blocks(result)
+    return "\n\n".join(filter(None, (START, *blocks))) + "\n"
+
+
+def _of_fleet(fleet: Fleet) -> Iterator[str]:
+    yield f"### {wording.tally(fleet, _code)}"
+    yield _table(wording.fleet_table(fleet, _code))
+    yield from fleet.notes
 
 
 def _blocks(verdict: Verdict) -> Iterator[str]:
-    yield START
     yield f"### {wording.headline(verdict, _code)}"
     yield "\n".join(f"- {reason}" for reason in wording.reasons(verdict, _code))
     yield wording.advice(verdict)

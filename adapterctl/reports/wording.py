@@ -1,8 +1,10 @@
 """What every report of a verdict says. ``quote`` marks text that came from a user."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from adapterctl.errors import count
+from adapterctl.evaluation.fleet import EXIT_CODES, Fleet
 from adapterctl.evaluation.verdicts import TaskVerdict, Verdict
 
 Quote = Callable[[str], str]
@@ -17,6 +19,12 @@ _OUTCOMES = {
     "pass": "{} passed the suite {}.",
     "refuse": "{} is refused by the suite {}.",
     "inconclusive": "{} is neither passed nor refused by the suite {}.",
+}
+_ENDINGS = {
+    "refuse": "refused",
+    "error": "not run",
+    "inconclusive": "inconclusive",
+    "pass": "passed",
 }
 _REMEDY = (
     "To forget less, mix general data into the training set as replay, or lower the learning rate."
@@ -128,3 +136,18 @@ def warnings(verdict: Verdict, quote: Quote = str) -> list[str]:
     drift = f"Early warning: by KL, its predictions have moved far from the base's on {names}."
     first = f"Nothing holds {quote(verdict.vacant or '')} yet, so the base is the only baseline."
     return [drift] * bool(names) + [first] * bool(verdict.vacant)
+
+
+def tally(fleet: Fleet, quote: Quote = str) -> str:
+    found = Counter(adapter.verdict for adapter in fleet.adapters)
+    parts = ", ".join(f"{found[end]:,} {_ENDINGS[end]}" for end in EXIT_CODES if found[end])
+    return f"{count(len(fleet.adapters), 'adapter')} under the suite {quote(fleet.suite)}: {parts}."
+
+
+def fleet_table(fleet: Fleet, quote: Quote = str) -> Table:
+    rows = [["adapter", "verdict", "why"]]
+    for adapter in fleet.adapters:
+        more = f" And {len(adapter.reasons) - 1:,} more." * (len(adapter.reasons) > 1)
+        why = quote("".join(adapter.reasons[:1])) + more
+        rows.append([quote(adapter.reference), adapter.verdict, why])
+    return rows

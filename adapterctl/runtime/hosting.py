@@ -10,12 +10,13 @@ import transformers
 from peft.tuners import lora
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.binding import Binding
 from adapterctl.adapters.keys import PEFT_PREFIX
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
 from adapterctl.documents import parse_object, unpacked
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.runtime import bottlenecks, loading
-from adapterctl.runtime.attaching import attach
+from adapterctl.runtime.attaching import attach, twin_of
 from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.networks import Network
 
@@ -52,10 +53,14 @@ def load_tokenizer(files: dict[str, bytes], config: Any, trust_remote_code: bool
 
 
 class Host:
-    """Use it within `loading.inference`. Opening a model spoils the one opened before."""
+    """Use it within `loading.inference`. Opening a model spoils the one opened before.
 
-    def __init__(self, device: str) -> None:
-        self._device = choose_device(device)
+    One that ``keeps_base`` runs each adapter beside the base's weights rather than in them. That is
+    a little slower, and leaves the base fit for the next.
+    """
+
+    def __init__(self, device: str, keeps_base: bool = False) -> None:
+        self._device, self._keeps_base = choose_device(device), keeps_base
         self._untouched: dict[object, Any] = {}
         self._has_loaded = False
 
@@ -63,12 +68,16 @@ class Host:
         """The network and its tokenizer. ``files`` are the tokenizer's, and how it generates."""
         model, wrapper = self._base(reference), None
         if reference.attachments:
-            self._untouched.clear()
             model.cpu()  # Where the adapter's tensors are.
             binding = reference.attachments[0].binding
+            if is_twin := self._keeps_base and _has_known_writes(binding):
+                model = twin_of(model, binding)
+            else:
+                self._untouched.clear()
             if binding.bound:
                 attach(model, reference.attachments)
-                _fold(model)
+                if not is_twin:
+                    _fold(model)
             elif binding.adapter.method == "BOTTLENECK":
                 bottlenecks.attach(model, binding.adapter)
             else:
@@ -102,6 +111,12 @@ class Host:
                 raise InputError(f"{base.label} has no weights for {some(sorted(unfilled))}.")
             self._untouched[key] = model
         return self._untouched[key]
+
+
+def _has_known_writes(binding: Binding) -> bool:
+    """Whether we can tell which of the base's tensors attaching it would change."""
+    method = binding.adapter.method
+    return bool(binding.bound) or method in ("BOTTLENECK", "PROMPT_TUNING", "PREFIX_TUNING")
 
 
 def _fold(model: Any) -> None:

@@ -20,7 +20,7 @@ _DEFAULT_WINDOW = 2048  # For passages, where a model has no limit of its own.
 _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
 _GENERATED_AT_A_TIME = 16
 # Some chat templates print today's date, and a stored score must hold tomorrow.
-_TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class LanguageModel:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                strftime_now=_TEMPLATE_DATE.strftime,
+                strftime_now=TEMPLATE_DATE.strftime,
             )
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapterctl.errors import InputError, count
-from adapterctl.runtime.language import _TEMPLATE_DATE, LanguageModel
+from adapterctl.runtime.language import TEMPLATE_DATE, LanguageModel
 from adapterctl.training.examples import Example
 
 _PASSAGE_WINDOW = 2048
@@ -118,7 +118,7 @@ class Encoder:
                 tools=example.tools,
                 tokenize=False,
                 add_generation_prompt=to_answer,
-                strftime_now=_TEMPLATE_DATE.strftime,  # Or a run resumed tomorrow would differ.
+                strftime_now=TEMPLATE_DATE.strftime,  # Or a run resumed tomorrow would differ.
             )
         except Exception as error:  # Templates raise what they like.
             raise InputError(f"{example.where}: the chat template refuses it: {error}") from error

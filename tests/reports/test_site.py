@@ -1,25 +1,18 @@
 import json
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from click.testing import CliRunner
-from safetensors.torch import save_file
 
 import adapterctl
-from adapterctl import cache
-from adapterctl.adapters.norms import update_norms
-from adapterctl.adapters.reading import read_adapter
-from adapterctl.api import sizes, stored
+from adapterctl.api import stored
 from adapterctl.cli.report import command
 from adapterctl.errors import InputError
-from adapterctl.parallel import Workers
 from adapterctl.reports.html import site as site_files
 from adapterctl.reports.html import verdict
 from tests.support import backends
-from tests.support.files import WEIGHTS, Matrices, contents, edit_json, run_cli, tensors_of
+from tests.support.files import Matrices, contents, run_cli
 from tests.support.pages import AWKWARD, heat_of, in_chromium, parse, shape_of, text_of
 
 SHAPES = ((24, 64), (32, 64))
@@ -81,10 +74,6 @@ def matrices(tmp_path, monkeypatch):
     monkeypatch.setenv("ADAPTERCTL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("ADAPTERCTL_CACHE", str(tmp_path / "cache"))
     return Matrices(tmp_path / "base", shapes=SHAPES)
-
-
-def forget_sizes():
-    shutil.rmtree(cache.folder("sizes"), ignore_errors=True)
 
 
 def reachable(index):
@@ -151,71 +140,11 @@ def test_no_path_or_address_reaches_the_site(backend, matrices, tmp_path, out):
     assert "hf://org/a@1" in everything
 
 
-def test_lost_and_damaged_weights_cost_only_their_own_heat_maps(backend, matrices, out):
-    for seed in (1, 2, 3):
-        add(matrices, "a", seed)
-    damaged, lost = (adapterctl.Registry().show(f"a:{n}").files[-1].sha256 for n in (1, 2))
-    backend.flip_a_byte(damaged)
-    backend.lose(lost)
-    forget_sizes()
-    shutil.rmtree(cache.folder("blobs"), ignore_errors=True)
-    result = adapterctl.report(out)
-    assert result.problems == [
-        f"a:2: {WEIGHTS} is missing (blob {lost}).",
-        f"a:1: {WEIGHTS} is damaged (blob {damaged}).",
-    ]
-    pages = [parse(out / f"adapters/a/{number}.html") for number in (1, 2, 3)]
-    assert [len(heat_of(page)) for page in pages] == [0, 0, 2]
-    assert "could not be read" in text_of(pages[0])
-    assert not cache.folder("blobs").exists()
-    assert (result.measured, adapterctl.report(out, force=True).measured) == (1, 0)
-
-
-def test_a_store_that_is_gone_is_reported_once_and_cached_sizes_need_none(matrices, tmp_path, out):
-    adapterctl.Registry().init(tmp_path / "store")
-    for seed in (1, 2, 3):
-        add(matrices, "a", seed)
-    shutil.rmtree(tmp_path / "store")
-    forget_sizes()
-    with Workers(1) as workers:
-        sizes.remember(read_adapter(tmp_path / "run-3", workers))
-    (problem,) = adapterctl.report(out).problems
-    assert "files are not in" in problem
-    assert [len(heat_of(parse(out / f"adapters/a/{n}.html"))) for n in (1, 2, 3)] == [0, 0, 2]
-
-
-def _as_pickle(folder):
-    torch.save(tensors_of(folder), folder / "adapter_model.bin")
-    (folder / WEIGHTS).unlink()
-
-
-def _as_mlx(folder):
-    def name(key):
-        return key.removeprefix("base_model.model.").removesuffix(".weight").lower()
-
-    tensors = {name(key): tensor.T.contiguous() for key, tensor in tensors_of(folder).items()}
-    save_file(tensors, folder / WEIGHTS)
-    (folder / "adapter_config.json").write_text('{"lora_parameters": {"rank": 8, "scale": 20}}')
-
-
-def _as_bottleneck(folder):
-    (folder / "adapter_config.json").write_text('{"config": {"reduction_factor": 16}}')
-
-
-def _with_patterns(folder):
-    edit_json(folder / "adapter_config.json", use_rslora=True, alpha_pattern={"layers.1.*": 1})
-
-
-@pytest.mark.parametrize("change", [_as_pickle, _as_mlx, _as_bottleneck, _with_patterns])
-def test_sizes_from_the_store_are_those_of_the_full_reader(change, matrices, adapter, out):
-    change(adapter)
-    adapterctl.Registry().add(adapter, "a", base=matrices.folder, allow_base_mismatch=True)
-    forget_sizes()
-    assert adapterctl.report(out).measured == 1
-    with Workers(1) as workers:
-        norms = update_norms(read_adapter(adapter, workers))
-    assert len(norms) == (0 if change is _as_bottleneck else 2)
-    assert heat_of(parse(out / "adapters/a/1.html")) == {k: f"{v:.3g}" for k, v in norms.items()}
+def test_heat_maps_need_no_weights(backend, matrices, out):
+    add(matrices, "a", 1)
+    backend.lose(adapterctl.Registry().show("a").files[-1].sha256)
+    adapterctl.report(out)
+    assert len(heat_of(parse(out / "adapters/a/1.html"))) == 2
 
 
 def test_long_lists_are_split_into_pages(matrices, out, monkeypatch):
@@ -319,3 +248,15 @@ def test_pages_fit_a_phone_in_either_theme_and_search_by_keyboard(site, tmp_path
     flags = ("--allow-file-access-from-files", f"--blink-settings=preferredColorScheme={scheme}")
     found = json.loads(in_chromium(probe.as_uri(), *flags).findtext(".//pre"))
     assert found == {"looks": [[colour, True]] * 4, "hits": hits, "address": "?q=nothing"}
+
+
+def test_gate_and_inspect_write_a_page_over_nothing_but_a_page(matrices, tmp_path):
+    add(matrices, "a", 1)
+    gate(tmp_path, "a", -1, "task")
+    with pytest.raises(adapterctl.GateRefusedError):
+        adapterctl.gate("a", suite=tmp_path / "checks.yaml", html=(page := tmp_path / "a.html"))
+    assert "a:1 is refused" in text_of(parse(page))
+    adapterctl.inspect("a", html=page)
+    assert len(heat_of(parse(page))) == 2
+    with pytest.raises(InputError, match="not an earlier report"):
+        adapterctl.inspect("a", html=tmp_path / "checks.yaml")

@@ -172,6 +172,15 @@ def upgrade() -> None:
     )
     op.create_index("ix_notes_version_id", "notes", ["version_id"])
     op.create_table(
+        "sizes",
+        required("version_id", sa.Integer),
+        required("norms", sa.LargeBinary),
+        sa.ForeignKeyConstraint(
+            ["version_id"], ["versions.id"], name="fk_sizes_version_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("version_id", name="pk_sizes"),
+    )
+    op.create_table(
         "tags",
         required("version_id", sa.Integer),
         required("key", sa.Text),

@@ -21,12 +21,10 @@ _VERDICT = pydantic.TypeAdapter(Verdict)
 class Entry:
     record: Record
     verdicts: list[tuple[Ruling, Verdict | None]]  # None for figures that this release can't read.
-    norms: Mapping[str, float | None] | None  # None when its files could not be read.
+    norms: Mapping[str, float | None]
 
     @classmethod
-    def of(
-        cls, record: Record, reports: list[Json], norms: Mapping[str, float | None] | None
-    ) -> Self:
+    def of(cls, record: Record, reports: list[Json], norms: Mapping[str, float | None]) -> Self:
         verdicts = (_restored(record, report) for report in reports)
         return cls(record, list(zip(record.rulings.values(), verdicts, strict=True)), norms)
 
