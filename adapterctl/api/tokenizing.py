@@ -7,7 +7,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import read_document
 from adapterctl.errors import RefusedError, UsageError, count
-from adapterctl.exporters.vllm.tokenizers import end_token, template
+from adapterctl.exporters.tokenizers import end_token, template
 from adapterctl.merging.companions import Files, added_tokens, document
 
 _TOKENIZER = {*folders.VOCABULARIES, *folders.TOKENIZER_SETTINGS, *folders.TEMPLATES, "merges.txt"}
