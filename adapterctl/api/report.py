@@ -67,6 +67,6 @@ def _entries(
     database: Database, records: list[Record], progress: Progress | None
 ) -> Iterator[Entry]:
     for done, figures in enumerate(snapshot.figures(database, records), 1):
-        yield Entry.of(records[done - 1], *figures)
         if progress:
             progress(done, len(records))
+        yield Entry.of(records[done - 1], *figures)

@@ -101,7 +101,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_verdicts_of_a_serial_run(
         (registry := adapterctl.Registry()).init(shared.store)
         register()
         options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
-        # Even with no dashboard, the scheduler serves HTTP, and by default on every interface.
+        # Even with no dashboard, the scheduler serves HTTP, and by default on a fixed port.
         http = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
         with LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs=http, **options) as c:
             killed = threading.Event()
