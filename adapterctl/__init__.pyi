@@ -1,10 +1,16 @@
 from . import nn as nn
+from .api.algebra import Derived as Derived
+from .api.algebra import combine as combine
+from .api.algebra import extract as extract
+from .api.algebra import resize as resize
 from .api.compare import Comparison as Comparison
 from .api.compare import compare_bases as compare_bases
 from .api.deploy import Deployment as Deployment
 from .api.deploy import ServerCheck as ServerCheck
 from .api.deploy import deploy as deploy
 from .api.deploy import verify_server as verify_server
+from .api.diff import Difference as Difference
+from .api.diff import diff as diff
 from .api.evaluate import Evaluation as Evaluation
 from .api.evaluate import eval_import as eval_import
 from .api.evaluate import eval_record as eval_record
@@ -13,6 +19,10 @@ from .api.export import Export as Export
 from .api.export import export_gguf as export_gguf
 from .api.export import export_peft as export_peft
 from .api.export import export_vllm as export_vllm
+from .api.export_onnx import OnnxExport as OnnxExport
+from .api.export_onnx import export_onnx as export_onnx
+from .api.fleet import FleetError as FleetError
+from .api.fleet import gate_many as gate_many
 from .api.gate import GateInconclusiveError as GateInconclusiveError
 from .api.gate import GateRefusedError as GateRefusedError
 from .api.gate import gate as gate
@@ -27,6 +37,8 @@ from .api.plan import plan_serve as plan_serve
 from .api.plan import plan_train as plan_train
 from .api.push import Pushed as Pushed
 from .api.registry import Registry as Registry
+from .api.report import Site as Site
+from .api.report import report as report
 from .api.run import Generation as Generation
 from .api.run import run as run
 from .api.train import Trained as Trained
@@ -41,6 +53,8 @@ from .errors import InconclusiveError as InconclusiveError
 from .errors import InputError as InputError
 from .errors import RefusedError as RefusedError
 from .errors import UsageError as UsageError
+from .evaluation.fleet import Fleet as Fleet
+from .evaluation.fleet import Gated as Gated
 from .evaluation.verdicts import Verdict as Verdict
 from .registry.upkeep import Collected as Collected
 from .registry.upkeep import DamageError as DamageError

@@ -1,15 +1,17 @@
 """Find the adapters for a bundle, without reading any of them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterctl import hub
 from adapterctl.adapters import folders
+from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.reading import read_files
 from adapterctl.api import sources
-from adapterctl.checkpoints.checkpoint import Checkpoint, Location
+from adapterctl.checkpoints.checkpoint import Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, count
 from adapterctl.parallel import Workers
@@ -26,6 +28,26 @@ class Candidate:
     name: str  # Its name in the registry, or its folder's or repository's.
     source: "folders.Found | Listed"
 
+    def fetch(
+        self, workers: Workers, unchecked: Collection[str] = ()
+    ) -> tuple[folders.Found, Callable[[Adapter], Adapter]]:
+        """Its files, and a function that adds what the registry knows of it."""
+        if isinstance(self.source, folders.Found):
+            return self.source, lambda adapter: adapter
+        from adapterctl.api import stored
+
+        version = self.source.fetch(workers, unchecked)
+        return version.found, lambda adapter: stored.as_version(adapter, version)
+
+    def read(self, workers: Workers, ignored: Collection[str]) -> Adapter:
+        found, as_version = self.fetch(workers)
+        return as_version(read_files(self.label, found, workers, ignored))
+
+    @property
+    def pin(self) -> str | None:
+        """The registry's key for its base."""
+        return None if isinstance(self.source, folders.Found) else self.source.draft.pin.key
+
     @property
     def paths(self) -> list[Path]:
         folder = self.source.folder if isinstance(self.source, folders.Found) else None
@@ -39,16 +61,18 @@ class Candidate:
 
 
 def matching(
-    alias: str | None, tags: Mapping[str, str], base: Checkpoint | None, workers: Workers
+    alias: str | None, tags: Mapping[str, str], on: Location | None, workers: Workers
 ) -> tuple[list[Reference], list[str]]:
-    """The versions with this alias and these tags, on ``base`` if given; and notes."""
+    """The versions with this alias and these tags, ``on`` that base if it is given; and notes."""
+    if not (alias or tags):
+        return [], []
     if not addresses.in_use():
         raise InputError("--alias and --tag look in the registry, and there is none yet.")
     from adapterctl.api.registry import Registry
 
     chosen = everything = Registry().list(alias=alias, tags=tags)
-    if base is not None:
-        fingerprint = fingerprint_of(base, workers)
+    if on is not None:
+        fingerprint = fingerprint_of(base := open_checkpoint(on), workers)
         # A base on the Hub has no fingerprint until its first use.
         chosen = [
             version
