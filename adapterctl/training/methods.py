@@ -53,8 +53,8 @@ def _low_rank(model: Any, settings: Settings, fields: Json) -> Tuning:
         settings.rank,
         settings.alpha,
         settings.targets,
-        settings.dropout or 0.0,
-        rslora=bool(settings.rslora),
+        settings.dropout,
+        rslora=settings.rslora,
         dora=settings.method == "dora",
     )
     return Tuning(_trainable(model), lambda: saving.lora_files(model, auto_mapping=None, **fields))

@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
         ctx.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return None, None, _FrozenProduct.apply(ctx.weight.T, None, gradient)
+        return None, None, _product(gradient, ctx.weight.T, None)
 
 
 def use_onednn(model: Any) -> None:

@@ -35,8 +35,8 @@ class Settings:
     rank: int | None = None
     alpha: float | None = None
     targets: Targets | None = None
-    dropout: float | None = None
-    rslora: bool | None = None
+    dropout: float = 0.0
+    rslora: bool = False
     bottleneck_size: int | None = None
     virtual_tokens: int | None = None
     chat: bool = False
@@ -58,7 +58,7 @@ class Settings:
             raise UsageError(problems[0], problems[1:])
         found = replace(
             self,
-            epochs=None if self.steps else self.epochs or 1,
+            epochs=None if self.steps else float(self.epochs or 1),
             learning_rate=self.learning_rate
             or (_VIRTUAL_LEARNING_RATE if self.method in VIRTUAL else _LEARNING_RATE),
             replay_ratio=self.replay_ratio or (REPLAY_RATIO if replays else None),
@@ -68,7 +68,8 @@ class Settings:
         if self.method == "bottleneck":
             return replace(found, bottleneck_size=self.bottleneck_size or BOTTLENECK)
         rank = self.rank or RANK
-        return replace(found, rank=rank, alpha=self.alpha or 2 * rank, targets=names(self.targets))
+        alpha = float(self.alpha or 2 * rank)
+        return replace(found, rank=rank, alpha=alpha, targets=names(self.targets))
 
     def _misplaced(self, replays: bool) -> list[str]:
         if self.method not in get_args(Method):

@@ -290,6 +290,8 @@ def test_the_commands(base, data, out):
     assert "--force" in call(*command).stderr
     found = json.loads(call(*command, "--force", "--json").stdout)
     assert (found["rows"], found["settings"]["targets"]) == (12, ["q_proj", "v_proj"])
+    same = adapterctl.train(base.folder, data, out, targets=["v_proj", "q_proj"], force=True)
+    assert (same.digest, same.settings) == (found["digest"], found["settings"])
     assert "No linear layer matches 'q'" in call(*command, "--force", "--targets", "q").stderr
     assert str(out) in call("run", out, "--prompt", "a", "--max-new-tokens", 2).stdout
     assert "qlora" in call("plan", "train", base.folder, "--gpu-memory", 1).stdout
