@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("merge", "registry", "gate")
+BENCHMARKS = (
+    "merge",
+    "registry",
+    "gate",
+    "serving",
+    "onnx_export",
+    "training",
+    "algebra",
+    "report",
+)
 
 if __name__ == "__main__":
     chosen, arguments = sys.argv[1:2] or BENCHMARKS, sys.argv[2:]

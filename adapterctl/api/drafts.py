@@ -11,10 +11,11 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import bind
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.reading import read_files
+from adapterctl.algebra import kinship
 from adapterctl.api import pinning
 from adapterctl.checkpoints import bitsandbytes as bnb
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, Stamp
-from adapterctl.errors import InputError, RefusedError, UsageError
+from adapterctl.errors import InputError, RefusedError
 from adapterctl.merging.bases import as_trained
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.parallel import Workers
@@ -152,13 +153,4 @@ def _training(
                 hint="Give its 16-bit original as --base.",
             )
         return Training(stored, "the base")
-    recorded = adapter.training.scheme if adapter.training else None
-    if flags.has_format and (flags.trained_on or ("nf4" if recorded else "none")) == "none":
-        raise UsageError("--block-size and --double-quant go with --trained-on nf4 or fp4.")
-    if flags.trained_on == "none":
-        return Training(None, "--trained-on")
-    if flags.trained_on or flags.has_format:
-        return Training(
-            flags.applied_to(recorded or bnb.Scheme(), flags.trained_on), "--trained-on"
-        )
-    return adapter.training
+    return kinship.training([adapter], flags)

@@ -50,14 +50,12 @@ def _render_verdict(result: adapterctl.Verification) -> Iterator[str]:
     rows = []
     if result.files_checked:
         rows.append(("digests", f"{count(result.files_checked, 'file')} compared with the receipt"))
-    if result.modules_checked:
-        modules = count(result.modules_checked, "module")
-        rows.append(
-            ("strength", f"{figure(result.strength)} of the adapter's effect, in {modules}")
-        )
+    if result.strength is not None or result.modules_checked:
+        where = f", in {count(result.modules_checked, 'module')}" if result.modules_checked else ""
+        rows.append(("strength", f"{figure(result.strength)} of the adapter's effect{where}"))
     if result.distance is not None:
-        explained = f"rounding explains up to {figure(result.floor, '.3g')}"
-        rows.append(("distance", f"{result.distance:.3g} of that effect; {explained}"))
+        explained = "" if result.floor is None else f"; rounding explains up to {result.floor:.3g}"
+        rows.append(("distance", f"{result.distance:.3g} of that effect{explained}"))
     yield from table(rows)
 
 

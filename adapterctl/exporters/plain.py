@@ -91,5 +91,8 @@ def rank_of(adapter: Adapter, binding: Binding | None) -> int:
 
 def with_way_out(adapter: Adapter, reasons: list[str]) -> list[str]:
     """One obstacle that gives all the reasons, and the command that works in spite of them."""
-    merge = f"Run `adapterctl merge {shlex.quote(adapter.label)} -o merged`, and serve that."
-    return [" ".join([*reasons, merge])] if reasons else []
+    label = shlex.quote(adapter.label)
+    way = f"Run `adapterctl merge {label} -o merged`, and serve that."
+    if adapter.config.get("use_dora") or adapter.method in ("IA3", *methods.THROUGH_PEFT):
+        way += f" Or `adapterctl resize {label} -o lora --rank 64` gives the nearest plain LoRA."
+    return [" ".join([*reasons, way])] if reasons else []
