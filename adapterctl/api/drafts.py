@@ -11,8 +11,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import bind
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.reading import read_files
-from adapterctl.algebra import kinship
-from adapterctl.api import pinning
+from adapterctl.api import kinship, pinning
 from adapterctl.checkpoints import bitsandbytes as bnb
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, Stamp
 from adapterctl.errors import InputError, RefusedError
