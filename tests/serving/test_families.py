@@ -1,6 +1,5 @@
 """The list of what vLLM serves, held to vLLM's own argument parser and loader."""
 
-import json
 import subprocess
 
 import numpy as np
@@ -42,8 +41,6 @@ def save_base(name, folder):
             vision_config=VISION | {"model_type": defaults.vision_config.model_type},
         )
     (model := kind(config)).save_pretrained(folder)
-    processor = {"image_processor_type": "Qwen2VLImageProcessor"}  # Qwen2-VL reads its settings.
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return model
 
 

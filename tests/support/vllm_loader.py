@@ -70,6 +70,7 @@ def load(folder, store):
     # Else it would start a process to look at each class.
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     arguments.skip_tokenizer_init = arguments.language_model_only = True
+    arguments.mm_device_do_normalize = False  # That needs the image processor.
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     with set_current_vllm_config(config):
         if not torch.distributed.is_initialized():
