@@ -6,7 +6,7 @@ from functools import partial
 
 from adapterctl.adapters import initialisations
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.api import rereading
+from adapterctl.api import export_onnx, rereading
 from adapterctl.api.inquiry import Findings, Inquiry
 from adapterctl.api.preparing import Obstacles
 from adapterctl.errors import InputError
@@ -47,6 +47,7 @@ TARGETS: dict[str, Target] = {
     "vllm": Target(_for_vllm, rereading.check_vllm),
     "gguf": Target(_for_gguf, rereading.check_gguf),
     "peft": Target(partial(_once_reduced, peft.obstacles), rereading.check_peft),
+    "onnx": Target(export_onnx.obstacles_to, export_onnx.check),
 }
 
 

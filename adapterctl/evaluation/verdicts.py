@@ -93,6 +93,7 @@ class Verdict:
     tasks: list[TaskVerdict]  # Against the base.
     against: str | None  # The current release, if one was given.
     against_tasks: list[TaskVerdict]
+    vacant: str | None = None  # The alias that was given as the release, if nothing holds it yet.
     drifted: list[str]  # The tasks on which KL gives an early warning.
 
 
@@ -148,6 +149,11 @@ def _paired(task: Task, baseline: Run, candidate: Run, number: int) -> tuple[Sco
             )
     if not math.isfinite(before.metrics[metric]):
         raise InputError(f"{baseline.label} has no finite {metric} on {task.name} to compare with.")
+    if task.settings.margin_in_points and 0 < before.metrics[metric] <= 1:
+        raise InputError(
+            f"{task.name} has a margin of 1 or more, and its {metric} is not in percent.",
+            hint="As a share, 2 points are 0.02.",
+        )
     faults = [
         f"Only {run.label} has {count(len(own), 'item')}: {some(own)}."
         for run, mine, other in ((baseline, before, after), (candidate, after, before))
@@ -163,7 +169,18 @@ def _paired(task: Task, baseline: Run, candidate: Run, number: int) -> tuple[Sco
         )
     places = {item: place for place, item in enumerate(before.items)}
     order = [places[item] for item in after.items]
-    return replace(before, series={n: s.take(order) for n, s in before.series.items()}), after
+    before = replace(before, series={n: s.take(order) for n, s in before.series.items()})
+    old, new = before.series.get(metric), after.series.get(metric)
+    if old and new and (unlike := np.flatnonzero(old.weights != new.weights)).size:
+        # Finer tokens lower a perplexity, and other weights move a mean, with no gain at all.
+        raise InputError(
+            f"{baseline.label} and {candidate.label} count the {metric} of {task.name} "
+            f"in different units, first in item {after.items[unlike[0]]}.",
+            hint="Give each item the same weight in both."
+            if after.origin == "recorded"
+            else "Their tokenizers differ. Decide on bits_per_byte.",
+        )
+    return before, after
 
 
 def _sign(higher_is_better: bool) -> int:

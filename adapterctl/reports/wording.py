@@ -68,7 +68,8 @@ def _need(task: TaskVerdict) -> str:
 
 def _reported(task: TaskVerdict) -> str:
     found = [] if task.origin == "run" else [task.origin]
-    if accuracy := task.others.get("acc"):
+    accuracy = task.others.get("acc")
+    if accuracy and (accuracy.baseline or accuracy.candidate):  # No model writes a whole passage.
         found.append(f"acc {accuracy.baseline:.3f} to {accuracy.candidate:.3f}")
     return ", ".join(found + ([] if task.kl is None else [f"KL {task.kl:.3f}"]))
 
@@ -125,4 +126,5 @@ def explanation(verdict: Verdict) -> tuple[str, list[str], str]:
 def warnings(verdict: Verdict, quote: Quote = str) -> list[str]:
     names = ", ".join(map(quote, verdict.drifted))
     drift = f"Early warning: by KL, its predictions have moved far from the base's on {names}."
-    return [drift] if names else []
+    first = f"Nothing holds {quote(verdict.vacant or '')} yet, so the base is the only baseline."
+    return [drift] * bool(names) + [first] * bool(verdict.vacant)

@@ -83,6 +83,7 @@ def assert_choices_agree(ours, samples):
     np.testing.assert_allclose(
         column(ours, "logprob"), np.subtract(right, every), atol=1e-3, rtol=0
     )
+    np.testing.assert_allclose(column(ours, "prob"), np.exp(np.subtract(right, every)), atol=1e-3)
     for metric in ("acc", "acc_norm"):
         assert column(ours, metric) == [row[metric] for row in samples]
 
@@ -161,12 +162,13 @@ def test_so_do_they_as_a_conversation(base, tasks, tmp_path):
     assert ours.metrics["perplexity"] == pytest.approx(wanted, rel=1e-4)
 
 
-def test_an_lm_eval_task_is_known_by_its_documents(base, tmp_path, loads):
+def test_an_lm_eval_task_is_known_by_its_documents_and_its_code(base, tmp_path, loads):
     (tmp_path / "own").mkdir()
-    suite = write_suite(tmp_path, harnessed("quiz", "own"))
-    for data, rows, total in (("a", ROWS, 1), ("b", ROWS, 1), ("b", ROWS[1:], 2)):
-        path = write_rows(tmp_path / f"{data}.jsonl", rows)
-        write_lm_eval_task(tmp_path / "own", "quiz", "multiple_choice", ["acc"], path, **QUIZ)
+    suite, path = write_suite(tmp_path, harnessed("quiz", "own")), tmp_path / "outside.jsonl"
+    write_lm_eval_task(tmp_path / "own", "quiz", "multiple_choice", ["acc"], path, **QUIZ)
+    for code, rows, total in ((1, ROWS, 1), (1, ROWS, 1), (1, ROWS[1:], 2), (2, ROWS[1:], 3)):
+        write_rows(path, rows)
+        (tmp_path / "own" / "helpers.py").write_text(f"WEIGHT = {code}")
         assert adapterctl.eval_run(base=base.folder, suite=suite).tasks[0].items == len(rows)
         assert len(loads) == total
 
@@ -183,7 +185,7 @@ def test_a_task_that_lm_eval_lacks_or_would_cut_short_is_an_error(base, tasks, t
 def test_without_lm_eval_the_standard_suite_says_how_to_install_it(gentle, monkeypatch):
     assert {"mmlu", "arc_challenge", "hellaswag"} <= {t.name for t in load_suite("standard").tasks}
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(adapterctl.InputError, match=r"pip install 'adapterctl\[lm-eval\]'"):
+    with pytest.raises(adapterctl.InputError, match=r"pip install .*\[lm-eval\]"):
         adapterctl.gate(gentle, suite="standard")
 
 

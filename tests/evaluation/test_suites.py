@@ -29,6 +29,11 @@ SAVED = {
         '1,"Say ""é""\nnow","[\'no\', \'é\', \'e\']",1.0\n',
         {},
     ),
+    "numpy.csv": (
+        "q,choices,answer\n2+2?,\"['four' 'five, or so']\",0\n"
+        '"Say ""é""\nnow","[\'no\' \'é\'\n \'e\']",1\n',
+        {},
+    ),
     "text.tsv": (
         'q\ta\tb\tc\tanswer\n2+2?\tfour\tfive, or so\t\tFour\n"Say ""é""\nnow"\tno\té\te\té\n',
         COLUMNS,
@@ -65,6 +70,8 @@ def test_rows_as_people_save_them_are_the_same_items(name, encoding, end, tmp_pa
         (["x", "y"], [0, -1], "line 2, has the answer '-1'"),
         (["x", "y"], ["x", "y", "1"], "line 3, .* not the text"),
         (["x", "y"], [0, None], "line 2, has null in 'answer'"),
+        (["x", float("nan")], [0], "line 1, has NaN in 'choices'"),
+        ("['x', 'y', 'z]", [0], "line 1, .* where a list belongs"),
         (["x", ""], [0], "line 1, has an empty choice"),
         (["x"], [0], "line 1, has fewer than two"),
         ("x|y", [0], "line 1, .* where a list belongs"),
@@ -125,7 +132,8 @@ def test_its_files_stand_alone(tmp_path):
         ("kind: text\ntext: '{text.__class__}'", "line 1, has no field 'text.__class__'"),
         ("kind: text\nprompt: x", "Line 2: the task needs either text, or both"),
         ("kind: choice", "Line 2: the task needs prompt"),
-        ("kind: choice\nprompt: x\nmax_drop: 2", "2 points are 0.02"),
+        ("kind: choice\nprompt: x\nmax_drop: 1", "2 points are 0.02"),
+        ("kind: choice\nprompt: x\nmax_drop:", "line 6, .* max_drop has no value"),
         ("kind: choice\nprompt: x\nmax_drop: -0.1", "Line 6: max_drop"),
         ("kind: choice\nprompt: x\nmax_drop: yes", "Line 6: max_drop"),
         ("kind: choice\nprompt: x\nprompt: y", "line 6, .* prompt is set twice"),

@@ -102,7 +102,7 @@ def test_kl_warns_and_never_refuses():
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_score_that_is_not_finite_is_refused(bad):
-    assert judge([scored(START)], [scored([bad, *START[1:]])], max_drop=9).verdict == "refuse"
+    assert judge([scored(START)], [scored([bad, *START[1:]])], max_drop=0.9).verdict == "refuse"
 
 
 def test_one_item_settles_nothing():
@@ -115,6 +115,7 @@ def test_one_item_settles_nothing():
     [
         (scored(START[:-1]), "Only base has 1 item: 99"),
         (Scores(origin="recorded", summaries={"f1": 1}), "Only base has 100 items"),
+        (replace(scored(START), series={"f1": Series(START, 2 + 0 * START)}), "different units"),
         (replace(scored(START), protocol="5 shots"), "differ in their prompts, shots"),
         (replace(scored(START), series={"wer": Series.of(START)}), "no metric 'f1'"),
     ],
