@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from click.testing import CliRunner
+from safetensors.torch import save_file
 
 import adapterctl
 from adapterctl.cli.group import verbs
@@ -28,7 +29,7 @@ from tests.support.files import (
     tensors_of,
 )
 from tests.support.language import save_tokenizer, talker
-from tests.support.zoo import Tiny, shake
+from tests.support.zoo import Tiny, distance, shake
 
 
 class TestConformance(Conformance):
@@ -291,3 +292,28 @@ def test_a_pushed_bundle_holds_no_path_and_still_verifies(hub, fleet, out, tmp_p
     assert not [name for name, data in sent.items() if bytes(tmp_path.parent) in data]
     with unpacked(sent) as download:
         assert adapterctl.verify(download, quick=True).passed
+
+
+def test_a_stored_4_bit_base_is_served_in_its_own_form(llama, fleet, tmp_path, out):
+    stored = tmp_path / "fp4"
+    adapterctl.merge(fleet[0], stored, requantize=True, quant_type="fp4")
+    assert adapterctl.export_vllm(fleet[1], out, base=stored).trained_on.startswith("FP4")
+    assert settings_of(out)["quantization"] == "bitsandbytes"
+    assert adapterctl.verify(out).passed
+    with pytest.raises(adapterctl.RefusedError, match="already holds"):
+        adapterctl.export_vllm(fleet, out, base=stored, force=True)
+
+
+def test_an_mlx_adapter_becomes_peft(llama, tmp_path, out):
+    trained, folder = llama.train(tmp_path / "peft"), tmp_path / "mlx"
+    folder.mkdir()
+    tensors = {
+        key.removeprefix("base_model.model.").removesuffix(".weight").lower(): t.T.contiguous()
+        for key, t in tensors_of(trained.folder).items()
+    }
+    save_file(tensors, folder / "adapters.safetensors")
+    config = {"model": str(llama.folder), "lora_parameters": {"rank": 4, "scale": 1.5}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    [made] = adapterctl.export_vllm(folder, out).adapters
+    attached = peft.PeftModel.from_pretrained(llama.load(), out / made.path)
+    assert distance(llama.logits(attached), trained.logits) < 1e-5

@@ -6,7 +6,9 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -14,6 +16,7 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
+from adapterctl.serving.proof import Expectations, Prover
 from tests.support.files import WEIGHTS, edit_tensors
 
 KEY = "sk-secret-0123456789"
@@ -212,3 +215,14 @@ def test_a_password_in_the_address_is_refused_and_not_repeated(server, bundles):
         adapterctl.verify_server(bundles[0], server.url.replace("//", "//me:hunter2@"))
     assert "hunter2" not in str(caught.value)
     assert not server.calls
+
+
+def test_a_weakened_adapter_is_refused_where_noise_would_hide_its_gap():
+    random = np.random.default_rng(0)
+    base, effect, *noises = random.normal(size=(4, 240)) * [[1], [0.2], [0.06], [0.06]]
+    answers = {"base": base + noises[0], "a": base + 0.7 * effect + noises[1]}
+    server = SimpleNamespace(logprobs=lambda name, prompts: answers[name])
+    expected = Expectations([], list(base), {"a": list(base + effect)})
+    check = Prover(server, "base", expected).check("a", "a")
+    assert check.gap < check.limit
+    assert (check.verdict, check.strength) == ("refuse", pytest.approx(0.7, abs=0.05))
