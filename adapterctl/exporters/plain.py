@@ -51,7 +51,8 @@ def saved_module(adapter: Adapter, bound: Bound) -> str:
 def method_obstacles(adapter: Adapter) -> list[str]:
     """Why it is no low-rank update of the base's weights, whatever the base."""
     if not settings.changes_only_weights(adapter.config):
-        return [f"{obstacle} PEFT can run it as it is." for obstacle in adapter.obstacles]
+        run = f"`adapterctl run {shlex.quote(adapter.label)} --prompt TEXT` generates with it."
+        return [" ".join([*adapter.obstacles, run])]
     if adapter.method not in LOW_RANK_METHODS:
         return with_way_out(adapter, [f"{adapter.method} is not LoRA."])
     return adapter.obstacles
