@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from adapterctl.adapters import checks, initialisations, keys, settings
+from adapterctl.adapters import checks, initialisations, keys, methods, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding, Bound
 from adapterctl.adapters.entries import is_saved_module
