@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from adapterctl import privacy
 from adapterctl.adapters import provenance
@@ -14,7 +14,6 @@ from adapterctl.api import bundling, expectations, inputs, selection, sources
 from adapterctl.api.bundling import Bundler, Written
 from adapterctl.api.exporting import Draft, exporting
 from adapterctl.api.preparing import Obstacles, Preparer
-from adapterctl.api.subjects import ModelOptions
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
@@ -26,6 +25,9 @@ from adapterctl.exporters.vllm.bundle import Lock, Served
 from adapterctl.merging.quantised.route import Route
 from adapterctl.outputs.receipts import ExportCommand
 from adapterctl.parallel import Progress, Workers
+
+if TYPE_CHECKING:
+    from adapterctl.api.subjects import ModelOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,7 @@ def export_peft(
     force: bool = False,
     trust_remote_code: bool = False,
     threads: int | None = None,
-    **options: Unpack[ModelOptions],
+    **options: "Unpack[ModelOptions]",
 ) -> Export:
     """Write an adapter as plain LoRA, with its scales folded in and its names repaired."""
     with io_errors(), Workers(threads) as workers:
@@ -84,7 +86,7 @@ def export_gguf(
     force: bool = False,
     trust_remote_code: bool = False,
     threads: int | None = None,
-    **options: Unpack[ModelOptions],
+    **options: "Unpack[ModelOptions]",
 ) -> Export:
     """Write a folder with a LoRA file for llama.cpp, and a Modelfile for Ollama."""
     modelfile = gguf.modelfile(ollama_base)
@@ -164,7 +166,7 @@ def export_vllm(
     trust_remote_code: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
-    **options: Unpack[ModelOptions],
+    **options: "Unpack[ModelOptions]",
 ) -> Export:
     """Bundle adapters of one base with a config for ``vllm serve``, a script and a lock file.
 
