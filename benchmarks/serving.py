@@ -48,7 +48,7 @@ def registered(work, folders):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapters", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument(
         "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
     )
