@@ -182,7 +182,7 @@ class _Loader(yaml.SafeLoader):
         """PyYAML would let a repeated key, or one with nothing after it, drop a margin."""
         seen = set()
         for key, value in (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode)):
-            if key.value in seen or (value.value == "" and value.tag.endswith(":null")):
+            if key.value in seen or (key.value in ("max_drop", "min_gain") and value.value == ""):
                 fault = "is set twice" if key.value in seen else "has no value"
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} {fault}", key.start_mark)
             seen.add(key.value)
