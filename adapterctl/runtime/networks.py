@@ -40,7 +40,7 @@ class _OneDnnProducts(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is torch.nn.functional.linear and not kwargs and args[0].numel():
-            inputs, weight, bias = args if len(args) == 3 else (*args, None)
+            inputs, weight, bias = args[0], args[1], args[2] if args[2:] else None
             if inputs.dtype == weight.dtype == torch.float32 and weight.ndim == 2:
                 return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return func(*args, **kwargs or {})
