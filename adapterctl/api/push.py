@@ -27,6 +27,11 @@ from adapterctl.registry.versions import Draft
 from adapterctl.sharing import cards, manifests, outputs, parcels
 
 _TAG = re.compile(r"\w([.-]?\w)*")
+_KINDS = {
+    "export vllm": ("peft", "adapter"),
+    "export gguf": ("gguf", "adapter"),
+    "export onnx": ("onnx", "finetune"),
+}
 # All that still holds of a base's card once an adapter is merged in.
 _INHERITED = {"license", "license_name", "license_link", "language", "pipeline_tag"}
 
@@ -175,6 +180,7 @@ def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers
         "Base": base.repository and f"{base.repository}@{base.revision}",
         "Base fingerprint": base.fingerprint,
     }
+    library, relation = _KINDS.get(receipt.command, ("transformers", "finetune"))
     named = {references.match(adapter.version or "") for adapter in receipt.adapters}
     digests = [
         adapter.digest for adapter in receipt.adapters if addresses.in_use() and adapter.version
@@ -185,7 +191,7 @@ def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers
         tag=receipt.fingerprint[:12],
         files=outputs.parcel(folder, receipt, with_undo, workers),
         card=cards.Card(card.without(card.entries.keys() - _INHERITED).entries),
-        facts=cards.Facts("transformers", base.repository, "finetune", rows),
+        facts=cards.Facts(library, base.repository, relation, rows),
         versions=[found for d in digests for found in stored.with_digest(d) if found in named],
         withheld=outputs.withheld(folder, receipt),
     )

@@ -11,12 +11,14 @@ from adapterctl.checkpoints import files, headers
 from adapterctl.checkpoints.checkpoint import open_checkpoint
 from adapterctl.documents import read_object
 from adapterctl.errors import InputError, RefusedError, some
+from adapterctl.exporters.vllm import bundle
 from adapterctl.merging.restoring import Restorer
 from adapterctl.outputs.receipts import RECEIPT, Receipt, audit
 from adapterctl.parallel import Workers
 from adapterctl.sharing import parcels
 
 _THE_HUBS_OWN = (folders.CARD, ".gitattributes")  # These change there, so no receipt lists them.
+_WHERE_THE_BASE_IS_COPIED = {"merge": "", "unmerge": "", "export vllm": f"{bundle.BASE}/"}
 _PART_OF_A_MODEL = re.compile(
     r".*\.safetensors(\.index\.json)?|(pytorch_)?model.*\.bin(\.index\.json)?"
     r"|.*\.(model|spm|tiktoken|bpe)|bpe\.codes"
@@ -35,10 +37,13 @@ def _is_needed(name: str) -> bool:
 
 def withheld(folder: Path, receipt: Receipt) -> list[str]:
     """A merge copies whatever lay in its base's folder, which may be a training run's."""
-    if receipt.command not in ("merge", "unmerge") or receipt.base.repository:
+    under = _WHERE_THE_BASE_IS_COPIED.get(receipt.command)
+    if under is None or receipt.base.repository:
         return []
-    copied = [name for name in receipt.files if name not in receipt.records]
-    return sorted({name for name in copied if not _is_needed(name)} - _own_code(folder, copied))
+    names = receipt.files.keys() - receipt.records
+    copied = [name.removeprefix(under) for name in names if name.startswith(under)]
+    unneeded = {name for name in copied if not _is_needed(name)} - _own_code(folder / under, copied)
+    return sorted(under + name for name in unneeded)
 
 
 def _own_code(folder: Path, names: list[str]) -> set[str]:
