@@ -96,7 +96,9 @@ class Host:
             for p in reference.layout.parameters.values()
             if p.sized_by
         }
-        key = (base.folder, reference.scheme, architecture, *(reference.resized.items() - sizes))
+        key: tuple[object, ...] = (base.folder, reference.scheme, architecture)
+        if reference.resized.items() - sizes:  # Its resized tables are filled from the adapter.
+            key += tuple(found.binding.adapter.digest for found in reference.attachments)
         if key not in self._untouched:
             self._untouched.clear()
             if self._has_loaded:
@@ -115,8 +117,10 @@ class Host:
 
 def _has_known_writes(binding: Binding) -> bool:
     """Whether we can tell which of the base's tensors attaching it would change."""
-    method = binding.adapter.method
-    return bool(binding.bound) or method in ("BOTTLENECK", "PROMPT_TUNING", "PREFIX_TUNING")
+    adapter = binding.adapter
+    if adapter.method in ("PROMPT_TUNING", "PREFIX_TUNING"):  # It may have saved the embedding too.
+        return adapter.tensors.keys() == {"prompt_embeddings"}
+    return bool(binding.bound) or adapter.method == "BOTTLENECK"
 
 
 def _fold(model: Any) -> None:
