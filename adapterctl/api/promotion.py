@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy.orm import Session
 
 from adapterctl import cache
-from adapterctl.errors import InconclusiveError, InputError, RefusedError, UsageError
+from adapterctl.errors import InconclusiveError, InputError, RefusedError
 from adapterctl.registry import aliases, protections, references, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -35,6 +35,18 @@ def promote(database: Database, reference: Reference, alias: str, override: str 
         return aliases.promote(
             session, row, alias, suite=rule.suite, verdict=verdict or "none", **excuse
         )
+
+
+def unalias(database: Database, name: str, alias: str, override: str | None) -> Move:
+    with database.writing() as session:
+        if override is not None:
+            return aliases.remove(session, name, alias, override=override)
+        if aliases.holder(session, name, alias) and protections.find(session, name, alias):
+            raise RefusedError(
+                f"{name}@{alias} is protected, and dropping it leaves nothing to roll back to.",
+                hint="To go ahead regardless, pass --override REASON.",
+            )
+        return aliases.remove(session, name, alias)
 
 
 def gate_if_needed(database: Database, reference: Reference, alias: str) -> Reference:
@@ -109,8 +121,7 @@ def parse_target(text: str) -> tuple[str | None, str]:
 def protect(database: Database, target: str, suite: str | os.PathLike[str]) -> None:
     name, alias = parse_target(target)
     found = open_suite(suite)
-    if not any(task.decides for task in found.tasks):
-        raise UsageError(f"No task of {found.name} has max_drop or min_gain, so none can refuse.")
+    found.require_margins()
     row = SuiteRow(digest=found.digest, name=found.name, archive=protections.archive(found.files))
     with database.writing() as session:
         protections.protect(session, name, alias, row)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.base_names import with_base
 from adapterctl.adapters.folders import Found
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.reading import read_files
@@ -15,7 +16,7 @@ from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
 from adapterctl.registry.stores import Store
-from adapterctl.registry.values import Base
+from adapterctl.registry.values import File
 from adapterctl.registry.versions import Draft
 
 
@@ -26,13 +27,32 @@ class Stored:
     found: Found
 
 
-def fetch(reference: Reference, workers: Workers) -> Stored:
-    database = Database()
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A version whose files are still in the store."""
+
+    reference: Reference  # By number.
+    draft: Draft
+    files: list[File]
+    store: Store
+
+    def fetch(self, workers: Workers, unchecked: Collection[str] = ()) -> Stored:
+        paths = self.store.fetch(str(self.reference), self.files, workers, unchecked)
+        return Stored(self.reference, self.draft, Found(paths))
+
+
+def look_up(references: Iterable[Reference]) -> list[Listed]:
+    store = Store.of(database := Database())
     with database.reading() as session:
-        row = versions.resolve(session, reference)
-        reference, draft = Reference(row.name, row.number), versions.draft_of(row)
-        files = versions.files_of(session, row)
-    return Stored(reference, draft, Found(Store.of(database).fetch(str(reference), files, workers)))
+        rows = versions.resolve_all(session, list(references))
+        return [
+            Listed(Reference(row.name, row.number), versions.draft_of(row), files, store)
+            for row, files in zip(rows, versions.files_of_each(session, rows), strict=True)
+        ]
+
+
+def fetch(reference: Reference, workers: Workers) -> Stored:
+    return look_up([reference])[0].fetch(workers)
 
 
 def read(reference: Reference, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
@@ -40,20 +60,18 @@ def read(reference: Reference, workers: Workers, ignored: Collection[str] = ()) 
 
 
 def as_adapter(version: Stored, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
-    label, draft = str(version.reference), version.draft
-    adapter = read_files(label, version.found, workers, ignored)
+    return as_version(read_files(str(version.reference), version.found, workers, ignored), version)
+
+
+def as_version(adapter: Adapter, version: Stored) -> Adapter:
+    draft = version.draft
     return replace(
         adapter,
-        version=label,
+        version=str(version.reference),
         digest=draft.digest,
-        config=adapter.config | base_fields(draft.pin.base),
+        config=with_base(adapter.config, draft.pin.base.name, draft.pin.base.revision),
         training=Training.from_json(draft.training, "the registry"),
     )
-
-
-def base_fields(base: Base) -> Json:
-    """How PEFT's config names a base."""
-    return {"base_model_name_or_path": base.repository or base.path, "revision": base.revision}
 
 
 def has_name(name: str) -> bool:
@@ -72,8 +90,7 @@ def record_export(
     """The output exists by now, so a registry that can't be written to is no reason to fail."""
     try:
         with Database().writing() as session:
-            for reference in references:
-                row = versions.resolve(session, reference)
+            for row in versions.resolve_all(session, list(references)):
                 versions.record_export(session, row, command, destination, receipt)
     except InputError as error:
         return [f"The {command} is done, but is not on record. {error.summary}"]

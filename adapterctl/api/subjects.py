@@ -19,6 +19,11 @@ from adapterctl.merging.quantised import route
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import Receipt, audit, read_merge_receipt
 from adapterctl.parallel import Workers
+from adapterctl.registry import aliases, protections, versions
+from adapterctl.registry.database import Database
+from adapterctl.registry.references import Reference
+
+_EASILY_SWAPPED = ("prod", "production")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -60,17 +65,20 @@ class Opener:
             return self._merged(folder, os.fspath(reference), receipt)
         return self._adapter(reference)
 
-    def release(self, reference: Location) -> Subject:
-        """A version is run as the registry has it, whatever was said of the candidate."""
-        if sources.in_registry(reference):
-            return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(
-                reference
-            )
-        return replace(self, initial_adapter=None).open(reference)
+    def release(self, reference: Location) -> Subject | None:
+        """The current release, or None before the first."""
+        if (version := sources.in_registry(reference)) is None:
+            return replace(self, initial_adapter=None).open(reference)
+        if _is_vacant(version):
+            return None
+        # A version is run as the registry has it, whatever was said of the candidate.
+        return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(reference)
 
     def _bare(self, model: Checkpoint, flags: Quantisation, *ingredients: Ingredient) -> Subject:
         scheme = route.choose(model, [i.adapter for i in ingredients], flags).trained_on
-        label = f"{model.label} in {scheme.kind}" if scheme else model.label
+        # Reports get published, and a download's folder is of no use to their readers.
+        name = model.repository.name if model.repository else model.label
+        label = f"{name} in {scheme.kind}" if scheme else name
         return Subject(label, model, fingerprint_of(model, self.workers), scheme)
 
     def _adapter(self, reference: Location) -> Subject:
@@ -104,3 +112,14 @@ class Opener:
             base=self._bare(replace(base, label=receipt.base.repository or "its base"), flags),
             sources=tuple(record.digest for record in receipt.adapters),
         )
+
+
+def _is_vacant(reference: Reference) -> bool:
+    """Only a known name's protected alias can be, so that a typo never drops the comparison."""
+    name, alias = reference.name, reference.alias
+    if alias is None:
+        return False
+    with Database().reading() as session:
+        known = versions.has_name(session, name) and protections.find(session, name, alias)
+        meant = _EASILY_SWAPPED if alias in _EASILY_SWAPPED else (alias,)
+        return bool(known) and not any(aliases.holder(session, name, one) for one in meant)

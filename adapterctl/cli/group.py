@@ -8,12 +8,14 @@ import click
 import adapterctl
 
 _SECTIONS = {
+    "Training": ("plan", "train", "run"),
     "Adapters and models": ("inspect", "merge", "unmerge", "verify"),
     "Serving": ("export", "deploy"),
     "Evidence": ("gate", "eval"),
+    "Algebra": ("combine", "resize", "extract", "diff"),
     "The registry": (
         *("add", "list", "show", "log", "get", "tag"),
-        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull"),
+        *("promote", "rollback", "unalias", "protect", "rm", "push", "pull", "report"),
     ),
     "Its upkeep": ("init", "gc", "fsck", "db"),
 }

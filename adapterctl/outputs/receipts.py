@@ -20,12 +20,14 @@ RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
 
 Record = TypeVar("Record")
+DerivingCommand = Literal["combine", "extract", "resize"]
 ExportCommand = Literal["export gguf", "export onnx", "export peft", "export vllm"]
+Command = Literal["merge", "unmerge", "get", "train", "report"] | DerivingCommand | ExportCommand
 
 
 @dataclass(frozen=True, slots=True)
 class BaseRecord:
-    fingerprint: str | None  # Only `get` may not know it.
+    fingerprint: str | None  # None where the command had no need to read the base.
     repository: str | None = None
     revision: str | None = None
 
@@ -44,7 +46,7 @@ class AdapterRecord:
 class Receipt:
     format: int = FORMAT
     tool: str = f"adapterctl {__version__}"
-    command: Literal["merge", "unmerge", "get"] | ExportCommand
+    command: Command
     base: BaseRecord
     adapters: list[AdapterRecord] = field(default_factory=list)
     inherited: list[AdapterRecord] = field(default_factory=list)  # Already merged into the base.

@@ -19,6 +19,7 @@ def upgrade() -> None:
         sa.Column("repository", sa.Text),
         sa.Column("revision", sa.Text),
         sa.Column("path", sa.Text),
+        required("behaviour", sa.Text),
         required("config", sa.Text),
         required("hashes", sa.Text),
         required("tensors", sa.Text),
@@ -54,6 +55,7 @@ def upgrade() -> None:
         sa.Column("scores", sa.LargeBinary),
         sa.Column("adapter", sa.Text),
         required("base", sa.Text),
+        required("behaviour", sa.Text),
         required("quantisation", sa.Text),
         required("author", sa.Text),
         required("time", sa.DateTime),
@@ -169,6 +171,15 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_notes"),
     )
     op.create_index("ix_notes_version_id", "notes", ["version_id"])
+    op.create_table(
+        "sizes",
+        required("version_id", sa.Integer),
+        required("norms", sa.LargeBinary),
+        sa.ForeignKeyConstraint(
+            ["version_id"], ["versions.id"], name="fk_sizes_version_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("version_id", name="pk_sizes"),
+    )
     op.create_table(
         "tags",
         required("version_id", sa.Integer),
