@@ -6,6 +6,7 @@ import io
 import torch
 
 from adapterctl.checkpoints.architectures import quietly
+from adapterctl.documents import Json
 from adapterctl.errors import AdapterctlError, InputError
 from adapterctl.exporters.onnx import building, editing, mapping, standins
 from adapterctl.exporters.onnx.sources import Source
@@ -31,6 +32,7 @@ def capture(source: Source, dtype: str) -> Template:
 def _capture(source: Source, dtype: str) -> Template:
     model = standins.build(source, dtype)
     parameters = standins.values_of(model, source)
+    genai: Json | None
     if building.takes(model):
         exporter, (built, genai) = building.EXPORTER, building.build(model, dtype)
         made = {MODEL: (built, mapping.discover(built.graph, parameters))}

@@ -27,7 +27,6 @@ _INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their 
 @dataclass(frozen=True, slots=True)
 class Parity:
     difference: float  # The largest, of any output in any case.
-    tolerance: float
     strength: float | None  # The share of the adapter's effect that the graph shows.
     distance: float | None  # From the attached adapter, relative to that effect.
     problems: list[str]
@@ -86,28 +85,27 @@ def _flat(rows: Sequence[Arrays], like: Sequence[Arrays], names: Sequence[str]) 
 
 def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) -> Parity:
     runner.activate(adapter)
-    problems, differences, strengths, distances = [], [], [], []
-    for case, chosen, outputs in runner.cases(expected.probe):
-        names, like = list(outputs[0]), [expected.base[row] for row in chosen]
-        wanted, base = (
-            _flat([rows[row] for row in chosen], like, names)
-            for rows in (expected.rounded, expected.rounded_base)
-        )
-        gap, effect = _flat(outputs, like, names) - wanted, wanted - base
-        if not differences:
-            tolerance = max(_TOLERANCE, _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
-        differences.append(float(np.abs(gap).max()))
-        if not differences[-1] <= tolerance:
-            problems.append(
-                f"On {case}, its outputs are up to {differences[-1]:.3g} from the model's in "
-                f"PyTorch, and {tolerance:.3g} is allowed."
-            )
-        strengths.append(_share(gap + effect, effect))
-        distances.append(_size(gap, effect))
+    cases = list(runner.cases(expected.probe))
+    names = list(cases[0][2][0])
+    differences = {}
+    for case, chosen, outputs in cases:
+        rows = [expected.rounded[row] for row in chosen]
+        gap = _flat(outputs, rows, names) - _flat(rows, rows, names)
+        differences[case] = float(np.abs(gap).max())
+    every = (cases[0][2], expected.rounded, expected.rounded_base)
+    found, wanted, base = (_flat(rows, expected.base, names) for rows in every)
+    tolerance = max(_TOLERANCE, _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
+    problems = [
+        f"On {case}, its outputs are up to {difference:.3g} from the model's in PyTorch, "
+        f"and {tolerance:.3g} is allowed."
+        for case, difference in differences.items()
+        if not difference <= tolerance
+    ]
     # However small the effect is beside the tolerance, a graph without it fails here.
-    if strengths[0] is not None and not abs(strengths[0] - 1) <= _STRENGTH_MARGIN:
-        problems.append(f"It shows {strengths[0]:.0%} of the adapter's effect.")
-    return Parity(float(np.max(differences)), tolerance, strengths[0], distances[0], problems)
+    strength, distance = _share(found - base, wanted - base), _size(found - wanted, wanted - base)
+    if strength is not None and not abs(strength - 1) <= _STRENGTH_MARGIN:
+        problems.append(f"It shows {strength:.0%} of the adapter's effect.")
+    return Parity(max(differences.values()), strength, distance, problems)
 
 
 def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: Parity) -> Parity:

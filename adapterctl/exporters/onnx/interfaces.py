@@ -54,8 +54,8 @@ def _encoder(model: Any, module: Any, image_size: list[int] | None) -> Interface
         if isinstance(end := getattr(config, "eos_token_id", None), int):
             examples[main][:, -1] = end  # Where BART's classifier looks.
     elif main == "pixel_values":
-        side = image_size or getattr(config, "image_size", _DEFAULT_IMAGE)
-        sides = [side, side] if isinstance(side, int) else side
+        side: Any = getattr(config, "image_size", _DEFAULT_IMAGE)
+        sides = image_size or ([side, side] if isinstance(side, int) else side)
         examples = {main: torch.zeros(_BATCH, getattr(config, "num_channels", 3), *sides)}
     elif main == "input_features" and hasattr(config, "max_source_positions"):
         examples = {main: torch.zeros(_BATCH, config.num_mel_bins, 2 * config.max_source_positions)}
@@ -148,7 +148,7 @@ def _cross_decoder(model: Any, encoder: Interface) -> Interface:
         modules = model.get_decoder().modules()
         hooks = [module.register_forward_pre_hook(shorten, with_kwargs=True) for module in modules]
         output = model(
-            encoder_outputs=BaseModelOutput(whole),  # type: ignore[arg-type]
+            encoder_outputs=BaseModelOutput(whole),
             attention_mask=inputs.get("encoder_attention_mask"),
             decoder_input_ids=inputs["input_ids"],
             cache=cache,

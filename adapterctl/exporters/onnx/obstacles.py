@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Gain, LowRank, ThroughPeft
-from adapterctl.errors import InputError, some
+from adapterctl.errors import InputError, install_hint, some
 from adapterctl.merging.bases import TrainedBase
 
 _LIBRARIES = ("onnx", "onnx_ir", "onnxruntime", "onnxruntime_genai", "onnxscript")
@@ -16,7 +16,7 @@ def require_libraries() -> None:
     if missing := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise InputError(
             f"The ONNX export needs {some(missing, len(missing))}.",
-            hint="Run `pip install 'adapterctl[onnx]'`.",
+            hint=install_hint("onnx"),
         )
 
 

@@ -47,7 +47,7 @@ class Recipe:
     @classmethod
     def restore(cls, known: Json) -> Self:
         parts = tuple(Part(**part) for part in known["parts"])
-        return cls(**known | {"stacked": tuple(known["stacked"]), "parts": parts})
+        return replace(cls(**known), stacked=tuple(known["stacked"]), parts=parts)
 
     @property
     def shape(self) -> Shape:

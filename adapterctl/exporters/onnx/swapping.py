@@ -18,7 +18,9 @@ from adapterctl.exporters.onnx.writing import Merger
 
 def names_for(adapters: Sequence[Adapter]) -> list[str]:
     """A name for each that is safe in a path, and its own even where case is ignored."""
-    labels = [a.version or Path(a.label.partition("@")[0]).absolute().name for a in adapters]
+    paths = [Path(adapter.label.partition("@")[0]).absolute() for adapter in adapters]
+    folders = [path.parent if path.is_file() else path for path in paths]
+    labels = [a.version or folder.name for a, folder in zip(adapters, folders, strict=True)]
     names = [re.sub(r"[^A-Za-z0-9_]+", "-", label).strip("-")[:64] or "adapter" for label in labels]
     uses = Counter(name.lower() for name in names)
     return [

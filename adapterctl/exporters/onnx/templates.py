@@ -103,4 +103,4 @@ def _restore(known: Json) -> Template | None:
             return None
         weights = {key: Recipe.restore(recipe) for key, recipe in graph["weights"].items()}
         graphs[name] = Graph(model, weights, graph["sites"])
-    return Template(**known | {"graphs": graphs})
+    return Template(known["exporter"], graphs, known["genai"])

@@ -137,11 +137,11 @@ def _split_gemm(node: ir.Node) -> None:
     """ONNX Runtime fuses the pieces again when it loads the graph."""
     settings = node.attributes
     scales = (settings.get_float("alpha", 1.0), settings.get_float("beta", 1.0))
-    if node.op_type != "Gemm" or settings.get_int("transA", 0) or scales != (1, 1):
+    if node.op_type != "Gemm" or settings.get_int("transA") or scales != (1, 1):
         return
     left, right, *bias = filter(None, node.inputs)
     nodes = []
-    if settings.get_int("transB", 0):
+    if settings.get_int("transB"):
         nodes.append(ir.node("Transpose", [right], {"perm": [1, 0]}))
         right = nodes[-1].outputs[0]
     nodes.append(ir.node("MatMul", [left, right]))

@@ -51,7 +51,8 @@ class TestConformance(Conformance):
     target = "onnx"
 
     @pytest.fixture(scope="class")
-    def base(self, built):
+    @classmethod
+    def base(cls, built):
         return built
 
     def export(self, adapter, output, **options):
@@ -114,16 +115,19 @@ def test_genai_stops_at_the_adapters_own_end_token(built, trained, tmp_path, out
     assert read_json(out / "genai_config.json")["model"]["eos_token_id"] == [2, 3]
 
 
-def test_float16_halves_the_weights(trained, out):
+def test_float16_merged_and_swappable(trained, out):
     result = adapterctl.export_onnx(trained.folder, out, dtype="fp16")
     found = graphs.logits(out)
     assert (result.dtype, found.dtype) == ("float16", np.float16)
     assert gap(found, trained.logits) < 5e-3
+    adapterctl.export_onnx(trained.folder, out, dtype="fp16", swappable=True, force=True)
+    assert gap(graphs.logits(out, adapter="adapters/support.onnx_adapter"), trained.logits) < 5e-3
 
 
 def test_float16_keeps_an_update_that_nearest_rounding_would_erase(tmp_path, out):
     base = Tiny("llama", tmp_path / "base", torch.float16, **BUILT)
     adapter = base.train(tmp_path / "adapter", size=2e-5).folder
+    assert adapterctl.merge(adapter, tmp_path / "nearest", rounding="nearest").kept < 0.7
     assert adapterctl.export_onnx(adapter, out, dtype="fp16", verify=False).kept > 0.9
 
 

@@ -64,6 +64,9 @@ def test_a_classifier_gets_its_new_head(small, tmp_path, out):
     adapterctl.export_onnx(trained.folder, out)
     assert gap(graphs.logits(out), trained.logits) < 1e-6
     assert len(transformers.AutoConfig.from_pretrained(out).id2label) == 3
+    adapterctl.merge(trained.folder, tmp_path / "merged")
+    assert adapterctl.export_onnx(tmp_path / "merged", out, force=True).cached
+    assert gap(graphs.logits(out), trained.logits) < 1e-6
 
 
 def test_classifiers_swap_their_heads_and_biases_too(small, tmp_path, out):
