@@ -192,6 +192,8 @@ def _result(
             adapters[index], strength=parity.strength, distance=parity.distance
         )
     notes = [note for plan in job.plans if ingredients for note in (*plan.repairs, *plan.notes)]
+    if job.bits and any((adapter.distance or 0) > 1 for adapter in adapters):
+        notes.append("Quantising moved the outputs further than the adapter does. Evaluate it.")
     scheme = job.plans[0].trained.route.trained_on
     return OnnxExport(
         output=str(folder),

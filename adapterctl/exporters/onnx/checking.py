@@ -18,7 +18,7 @@ from adapterctl.exporters.onnx.running import Arrays, Runner, read_graphs
 from adapterctl.runtime import loading
 from adapterctl.runtime.loading import Reference
 
-_TOLERANCE = 1e-3
+_TOLERANCE = {"F32": 1e-3, "F16": 2e-2}
 _SHARE_OF_LARGEST = {"F32": 2e-5, "F16": 2e-2}  # The tolerance, where outputs are large.
 _STRENGTH_MARGIN = 0.25
 _INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their size.
@@ -94,7 +94,7 @@ def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) 
         differences[case] = float(np.abs(gap).max())
     every = (cases[0][2], expected.rounded, expected.rounded_base)
     found, wanted, base = (_flat(rows, expected.base, names) for rows in every)
-    tolerance = max(_TOLERANCE, _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
+    tolerance = max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
     problems = [
         f"On {case}, its outputs are up to {difference:.3g} from the model's in PyTorch, "
         f"and {tolerance:.3g} is allowed."

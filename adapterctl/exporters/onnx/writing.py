@@ -18,6 +18,8 @@ from adapterctl.merging.steps import Step
 from adapterctl.outputs.staging import Stage
 from adapterctl.parallel import Workers
 
+_MOST_THREADS = 4  # Each holds a slab, and they take turns to hash and write.
+
 
 class Merger:
     """A model's values, as `arranging.Tiles`. ``dithered`` has the seeds of unbiased rounding."""
@@ -71,10 +73,18 @@ def write(merger: Merger, recipes: list[Recipe], stage: Stage, workers: Workers)
             turns[index].wait()
             turns[index + 1].set()
 
+    def work(_: int) -> None:
+        try:
+            for index in waiting:
+                add(index)
+        finally:
+            list(waiting)  # After an error, that leaves the others nothing to start on.
+
+    waiting = iter(range(len(stored)))
     workers.expect(size)
     turns[0].set()
     with stage.disk.stream(stage.disk.create(stage.path(DATA), size), 0) as put:
-        list(workers.map(add, range(len(stored))))
+        list(workers.map(work, range(_MOST_THREADS)))
     stage.disk.finish()
     stage.digests[DATA] = hasher.hexdigest()
 

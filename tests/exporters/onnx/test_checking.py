@@ -66,3 +66,10 @@ def test_no_verify_is_on_the_receipt_and_verify_makes_up_for_it(trained, damage,
     with pytest.raises(adapterctl.VerificationError) as failure:
         adapterctl.verify(out)
     assert failure.value.result.strength == pytest.approx(0, abs=1e-3)
+
+
+def test_a_weight_that_overflows_float16_stops_every_thread(built, tmp_path, out):
+    adapter = built.train(tmp_path / "adapter", size=500, target_modules=["o_proj"]).folder
+    with pytest.raises(adapterctl.InputError, match=r"o_proj.weight overflows.*--dtype float32"):
+        adapterctl.export_onnx(adapter, out, dtype="fp16", threads=3, verify=False)
+    assert list(tmp_path.iterdir()) == [adapter]

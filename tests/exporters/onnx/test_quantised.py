@@ -35,6 +35,7 @@ def test_the_figures_show_an_adapter_that_quantising_drowns(built, trained, tmp_
     distance = np.linalg.norm(graphs.logits(out) - faint.logits.numpy()) / effect
     assert found.adapters[0].distance == pytest.approx(distance, rel=0.5)
     assert min(found.error, distance) > 10
+    assert "further than the adapter" in found.notes[-1]
     assert max(clear.error, clear.adapters[0].distance) < 0.1
 
 
