@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from adapterctl.adapters import checks, initialisations, keys, settings
+from adapterctl.adapters import checks, initialisations, keys, methods, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding, Bound
 from adapterctl.adapters.entries import is_saved_module
@@ -51,7 +51,8 @@ def saved_module(adapter: Adapter, bound: Bound) -> str:
 def method_obstacles(adapter: Adapter) -> list[str]:
     """Why it is no low-rank update of the base's weights, whatever the base."""
     if not settings.changes_only_weights(adapter.config):
-        return [f"{obstacle} PEFT can run it as it is." for obstacle in adapter.obstacles]
+        run = f"`adapterctl run {shlex.quote(adapter.label)} --prompt TEXT` generates with it."
+        return [" ".join([*adapter.obstacles, run])]
     if adapter.method not in LOW_RANK_METHODS:
         return with_way_out(adapter, [f"{adapter.method} is not LoRA."])
     return adapter.obstacles
@@ -91,5 +92,8 @@ def rank_of(adapter: Adapter, binding: Binding | None) -> int:
 
 def with_way_out(adapter: Adapter, reasons: list[str]) -> list[str]:
     """One obstacle that gives all the reasons, and the command that works in spite of them."""
-    merge = f"Run `adapterctl merge {shlex.quote(adapter.label)} -o merged`, and serve that."
-    return [" ".join([*reasons, merge])] if reasons else []
+    label = shlex.quote(adapter.label)
+    way = f"Run `adapterctl merge {label} -o merged`, and serve that."
+    if adapter.config.get("use_dora") or adapter.method in ("IA3", *methods.THROUGH_PEFT):
+        way += f" Or `adapterctl resize {label} -o lora --rank 64` gives the nearest plain LoRA."
+    return [" ".join([*reasons, way])] if reasons else []
