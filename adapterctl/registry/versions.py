@@ -156,8 +156,8 @@ def files_of_each(session: Session, rows: Sequence[VersionRow]) -> list[list[Fil
     query, ids = select(FileRow.version_id, FileRow.name, FileRow.sha256, FileRow.size), list(found)
     for start in range(0, len(ids), _PER_QUERY):
         wanted = FileRow.version_id.in_(ids[start : start + _PER_QUERY])
-        for version, *file in session.execute(query.where(wanted)):
-            found[version].append(File(*file))
+        for version, name, sha256, size in session.execute(query.where(wanted)):
+            found[version].append(File(name, sha256, size))
     return [sorted(found[row.id], key=lambda file: file.name) for row in rows]
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from adapterctl.runtime import batching
+from adapterctl.runtime import batching, onednn
 from adapterctl.runtime.batching import Batch, Indices
 
 PACKING_FAMILIES = (
@@ -27,23 +26,6 @@ _NOISE = 1e-3
 _LOGITS_AT_A_TIME = 1 << 24  # 64 MB of them.
 # A pack's attention is quadratic in its width. These just keep the matrix products busy.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 320, 2048
-_ON_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-
-
-class _OneDnnProducts(TorchFunctionMode):
-    """Run linear layers as `torch.compile` does on a CPU: in oneDNN, and still in float32.
-
-    torch's own choice is MKL, which is half as fast on AMD's processors.
-    """
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and args[0].numel():
-            inputs, weight, bias = args[0], args[1], args[2] if args[2:] else None
-            if inputs.dtype == weight.dtype == torch.float32 and weight.ndim == 2:
-                return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-        return func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +117,7 @@ class Network:
         return not torch.allclose(first, second, atol=_NOISE)
 
     def _forward(self, **inputs: torch.Tensor) -> Any:
-        with _OneDnnProducts() if self.model.device.type == "cpu" and _ON_X86 else nullcontext():
+        with onednn.Products() if onednn.suits(self.model.device) else nullcontext():
             return self.runner(**inputs, use_cache=False).logits
 
     def _plain_head(self) -> Any:
