@@ -12,24 +12,24 @@ from adapterctl.checkpoints.layout import Parameter
 
 def update_norms(adapter: Adapter) -> dict[str, float | None]:
     """By module, the Frobenius norm of ``scale * B A``; None where only the base could tell."""
+    return {module: norm_of(shares) for module, shares in factors_of(adapter).items()}
+
+
+def norm_of(shares: list[LowRank]) -> float | None:
     with np.errstate(all="ignore"):  # A broken adapter is described too.
-        found = {module: norm_of(shares) for module, shares in factors_of(adapter).items()}
-    return {module: norm if math.isfinite(norm) else None for module, norm in found.items()}
-
-
-def norm_of(shares: list[LowRank]) -> float:
-    return math.hypot(*(share.norm() for share in shares)) if shares else math.nan
+        norm = math.hypot(*(share.norm() for share in shares))
+    return norm if shares and math.isfinite(norm) else None
 
 
 def factors_of(adapter: Adapter) -> dict[str, list[LowRank]]:
     """Every module that it changes, with its factors: a pair for each expert, or one, or none."""
     found: dict[str, list[LowRank]] = {}
     for entry in adapter.entries:
-        found.setdefault(entry.module or entry.target, []).extend(_shares(adapter, entry))
+        found.setdefault(entry.module or entry.target, []).extend(shares_of(adapter, entry))
     return found
 
 
-def _shares(adapter: Adapter, entry: Entry) -> list[LowRank]:
+def shares_of(adapter: Adapter, entry: Entry) -> list[LowRank]:
     update = entry.update
     if isinstance(update, LowRank) and update.on_embedding:
         return [update]

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from adapterctl.adapters import experts, initialisations
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.norms import norm_of, shares_of
 from adapterctl.adapters.updates import Entry, Gain, LowRank, OnParameter, Replacement, Rows, Shift
 
 
@@ -17,7 +16,7 @@ class ModuleSummary:
     rank: int | None = None
     alpha: float | None = None
     scale: float | None = None
-    norm: float | None = None  # The Frobenius norm of scale * B A.
+    norm: float | None = None  # The update's Frobenius norm, where its factors tell it.
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,9 @@ def outline(adapter: Adapter) -> Outline:
 
 
 def measured_modules(adapter: Adapter) -> list[ModuleSummary]:
-    with np.errstate(all="ignore"):  # A broken adapter is described too.
-        norms = [
-            e.update.norm() if isinstance(e.update, LowRank) else math.nan for e in adapter.entries
-        ]
     return [
-        replace(_module(adapter, entry), norm=norm if math.isfinite(norm) else None)
-        for entry, norm in zip(adapter.entries, norms, strict=True)
+        replace(_module(adapter, entry), norm=norm_of(shares_of(adapter, entry)))
+        for entry in adapter.entries
     ]
 
 
