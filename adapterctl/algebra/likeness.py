@@ -1,15 +1,19 @@
 """How alike two adapters' updates are, module by module, from their factors."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from adapterctl.adapters import naming
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.entries import BASE_LAYER
 from adapterctl.adapters.keys import prefixes
 from adapterctl.adapters.norms import factors_of, norm_of
-from adapterctl.adapters.updates import LowRank
+from adapterctl.adapters.updates import LowRank, OnParameter
+
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +27,12 @@ class ModuleDifference:
 
 def compare(first: Adapter, second: Adapter) -> list[ModuleDifference]:
     left, right = factors_of(first), factors_of(second)
-    spelt = _spelling(list(right), list(left))
+    own, spelt = {name: name for name in left}, _spelling(list(right), list(left))
+    if _parameters(first) != _parameters(second):
+        own, spelt = _by_shape(first, left, own), _by_shape(second, right, spelt)
+    left = {own[name]: shares for name, shares in left.items()}
     right = {spelt[name]: shares for name, shares in right.items()}
-    contents = _contents(first, {name: name for name in left}), _contents(second, spelt)
+    contents = _contents(first, own), _contents(second, spelt)
     found = []
     for name in left | right:
         one, other = left.get(name, []), right.get(name, [])
@@ -42,6 +49,15 @@ def compare(first: Adapter, second: Adapter) -> list[ModuleDifference]:
             cosine = min(max(sum(map(_inner, one, other)) / (norm * other_norm), -1), 1)
         found.append(ModuleDifference(name, status, [rank, other_rank], [norm, other_norm], cosine))
     return found
+
+
+def are_comparable(first: Adapter, second: Adapter) -> bool:
+    """Only the base can match updates of single experts to those of a stack of them."""
+    return not any(
+        any(isinstance(entry.update, OnParameter) for entry in stacked.entries)
+        and any(_EXPERT.search(entry.target) for entry in single.entries)
+        for stacked, single in ((first, second), (second, first))
+    )
 
 
 def overall(modules: list[ModuleDifference]) -> tuple[list[float], float | None]:
@@ -69,6 +85,22 @@ def _spelling(names: list[str], known: list[str]) -> dict[str, str]:
     ways = naming.shift(strangers, known, {n: n for n in known}.get) if strangers else []
     moved = ways[0] if len(ways) == 1 and set(names).isdisjoint(ways[0].values()) else {}
     return {name: moved.get(name, name) for name in names}
+
+
+def _parameters(adapter: Adapter) -> set[str]:
+    return {name.rpartition(".")[2] for name in adapter.config.get("target_parameters") or ()}
+
+
+def _by_shape(
+    adapter: Adapter, factors: dict[str, list[LowRank]], spelt: dict[str, str]
+) -> dict[str, str]:
+    """PEFT names a bare parameter by its turn among the targeted ones, so its shape must tell."""
+    named = dict(spelt)
+    for entry in adapter.entries:
+        if isinstance(entry.update, OnParameter) and (shares := factors[entry.module]):
+            shape = f"{len(shares[0].up)}x{shares[0].down.shape[1]}"
+            named[entry.module] = f"{spelt[entry.module].replace(BASE_LAYER, '')}[{shape}]"
+    return named if len(set(named.values())) == len(named) else spelt
 
 
 def _contents(adapter: Adapter, spelt: dict[str, str]) -> dict[str, dict[str, str]]:

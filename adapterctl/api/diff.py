@@ -55,6 +55,14 @@ def diff(first: Location, second: Location, *, ignore_fields: Collection[str] = 
         scores = _scores(one), _scores(other)
     modules = likeness.compare(one, other)
     norms, cosine = likeness.overall(modules)
+    notes = [
+        f"{a.label} is {summary.kind_of(a)}, so factors don't show its whole update."
+        for a in pair
+        if not unbound.is_lora(a) or initialisations.alters_base(a)
+    ]
+    if not likeness.are_comparable(one, other):
+        cosine = None
+        notes.append("One updates single experts, and one a stack. `export peft` stacks them.")
     return Difference(
         adapters=[one.label, other.label],
         digests=[one.digest, other.digest],
@@ -69,11 +77,7 @@ def diff(first: Location, second: Location, *, ignore_fields: Collection[str] = 
         norms=norms,
         cosine=cosine,
         modules=modules,
-        notes=[
-            f"{a.label} is {summary.kind_of(a)}, so factors don't show its whole update."
-            for a in pair
-            if not unbound.is_lora(a) or initialisations.alters_base(a)
-        ],
+        notes=notes,
     )
 
 

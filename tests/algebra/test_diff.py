@@ -14,6 +14,7 @@ from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
 from adapterctl.registry.values import Result
 from tests.support.algebra import updates_of
+from tests.support.files import WEIGHTS, rename_tensors
 
 
 def test_norms_and_cosines_are_those_of_the_dense_updates(llama, tmp_path):
@@ -44,8 +45,28 @@ def test_experts_are_sized_as_a_merge_finds_them(tiny, tmp_path):
     with Workers() as workers:
         norms = update_norms(read_adapter(folder, workers))
     assert norms[name] == pytest.approx(float((after - before).norm()), rel=1e-4)
+    assert {m.name: m.norm for m in adapterctl.inspect(folder).modules} == norms
     adapterctl.combine(folder, tmp_path / "negated", weights=[-2])
     assert adapterctl.diff(folder, tmp_path / "negated").cosine == pytest.approx(-1)
+
+
+def test_experts_are_paired_with_their_own_kind(tiny, tmp_path):
+    base, names = tiny("mixtral"), ["experts.gate_up_proj", "experts.down_proj"]
+    one, other = (
+        base.train(tmp_path / name, target_modules=[], target_parameters=[name]).folder
+        for name in names
+    )
+    adapterctl.combine([one, other], both := tmp_path / "both")
+    result = adapterctl.diff(one, both)
+    assert result.cosine == pytest.approx(result.norms[0] / result.norms[1])
+    single = base.train(tmp_path / "single").folder
+    rename_tensors(single / WEIGHTS, lambda name: name.replace("self_attn", "mlp.experts.0"))
+    assert adapterctl.diff(one, single).cosine is None
+
+
+def test_the_factors_of_pissa_are_not_taken_for_its_update(llama, tmp_path):
+    folder = llama.train(tmp_path / "a", init_lora_weights="pissa", size=1e-4).folder
+    assert {module.norm for module in adapterctl.inspect(folder).modules} == {None}
 
 
 def test_versions_show_their_scores(pair, registry):
