@@ -97,7 +97,8 @@ def _planned(location: Location, workers: Workers) -> tuple[str, tuple[str, str]
 
     A version goes by its number, so that a promotion during the run changes nothing.
     """
-    label = os.fspath(location)
+    # A `Path` is never a name in the registry, and its text must not become one.
+    label = location if isinstance(location, str) else os.path.join(os.curdir, location)  # noqa: PTH118
     with suppress(AdapterctlError, OSError):  # Its own turn will say what is wrong.
         if reference := sources.in_registry(location):
             (version,) = stored.look_up([reference])
@@ -124,6 +125,7 @@ def _outcomes(
         scheduler = cleanup.enter_context(clusters.executor(scheduler, _forget))
     run = _Run(uuid.uuid4().hex, Database().settings()["identity"], terms)
     futures = {scheduler.submit(_work, run, _anywhere(one) or one): one for one in queue}
+    cleanup.callback(_judges.pop, run.key, None)  # An executor's threads leave their base here.
     for future in futures:
         cleanup.callback(future.cancel)
     yield from (_gated(futures[future], future.result) for future in as_completed(futures))
@@ -143,7 +145,9 @@ def _judged(judge: Judge, location: Location) -> Gated:
             verdict = judge.decide(location)
     except AdapterctlError as error:
         endings = {code: ending for ending, code in EXIT_CODES.items()}
-        return Gated(label, endings.get(error.exit_code, "error"), error.lines)
+        first, *rest = error.lines  # A table shows the first, so that says what to do as well.
+        first = f"{first} {error.hint}".strip() if error.problems else first
+        return Gated(label, endings.get(error.exit_code, "error"), [first, *rest])
     return Gated(label, verdict.verdict, wording.reasons(verdict), verdict)
 
 
@@ -154,12 +158,12 @@ _one_model_at_a_time = threading.Lock()
 
 def _work(run: _Run, location: Location) -> Gated:
     with _one_model_at_a_time:
-        if run.key not in _judges:
+        if (judge := _judges.get(run.key)) is None:  # Another run's end may clear them at any time.
             if not addresses.in_use() or Database().settings()["identity"] != run.registry:
                 raise InputError("A worker has another registry. Set ADAPTERCTL_DB where it runs.")
             _judges.clear()
-            _judges[run.key] = Judge(run.terms)
-        return _judged(_judges[run.key], location)
+            judge = _judges[run.key] = Judge(run.terms)
+        return _judged(judge, location)
 
 
 def _forget() -> None:

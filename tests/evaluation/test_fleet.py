@@ -6,6 +6,8 @@ import shutil
 import signal
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from xml.etree import ElementTree
 
 import peft
@@ -72,6 +74,21 @@ def test_it_goes_past_a_broken_adapter_to_the_gravest_code(gentle, harsh, suite,
     found = run(broken, harsh, "--json", "--markdown", tmp_path / "fleet.md")
     assert (found.exit_code, json.loads(found.stdout)["verdict"]) == (3, "refuse")
     assert "1 refused, 1 not run" in (tmp_path / "fleet.md").read_text()
+
+
+def test_a_row_for_missing_scores_says_how_to_record_them(gentle, tmp_path):
+    task = {"name": "judge", "kind": "recorded", "metric": "acc", "max_drop": 0.1}
+    (gated,) = fleet_of([gentle], suite=write_suite(tmp_path, task)).adapters
+    assert gated.verdict == "inconclusive"
+    assert "eval record" in gated.reasons[0]
+
+
+def test_a_path_is_not_taken_for_a_name_and_threads_keep_no_base(gentle, suite):
+    adapterctl.Registry().add(gentle, "absent")
+    with ThreadPoolExecutor(1) as threads:
+        found = fleet_of([Path("absent"), "absent"], suite=suite, scheduler=threads)
+    assert [gated.verdict for gated in found.adapters] == ["error", "pass"]
+    assert not adapterctl.api.fleet._judges
 
 
 def test_an_alias_and_tags_choose_versions_and_each_meets_its_own_release(gentle, harsh, suite):
