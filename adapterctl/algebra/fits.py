@@ -60,6 +60,12 @@ class Outcome:
     others: list[tuple[str, Replacement | Rows | Shift]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def noise(self) -> float:
+        """The share of the energy that is a checkpoint's rounding."""
+        fits = self.fits.values()
+        return sum(fit.noise for fit in fits) / (sum(fit.energy for fit in fits) or 1)
+
 
 def balanced(up: Float64Array, values: Float64Array, down: Float64Array) -> LowRank:
     """``up @ diag(1 / values) @ down``, where both factors are singular vectors times ``values``.

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from adapterctl.adapters import initialisations
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding, Bound
-from adapterctl.adapters.updates import Entry, LowRank, Replacement, Rows, Shift
+from adapterctl.adapters.updates import Entry, LowRank, OnParameter, Replacement, Rows, Shift
 from adapterctl.checkpoints.layout import Layout, Parameter, Place
 
 _BLOCK = re.compile(r"(.*?)\.\d+\.")
+_ADDED = (Replacement, Shift)
 _NARROWING = ("layers_to_transform", "exclude_modules")
 
 
@@ -31,6 +32,20 @@ def needs_base(adapters: list[Adapter], weights: Sequence[float]) -> str | None:
         for adapter in adapters
     }
     return "The adapters name the model's layers differently" if len(roots) > 1 else None
+
+
+def is_misnamed(adapter: Adapter, layout: Layout) -> bool:
+    """Whether the model calls one of its modules otherwise. PEFT would skip that in silence."""
+    modules = {Place(name).module for name in layout.parameters}
+
+    def is_known(entry: Entry) -> bool:
+        if isinstance(entry.update, OnParameter):
+            return entry.update.module in modules
+        place = layout.place(entry.target)
+        return place is not None and (place.parameter == entry.target or not place.is_whole)
+
+    # A new head, or LoRA's own bias, may have no place in the base.
+    return not all(is_known(e) for e in adapter.entries if not isinstance(e.update, _ADDED))
 
 
 def is_lora(adapter: Adapter) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from adapterctl import hub
@@ -19,7 +20,7 @@ from adapterctl.algebra.pruning import Pruning
 from adapterctl.api import inputs, tokenizing
 from adapterctl.api.deriving import Derived as Derived
 from adapterctl.api.deriving import Product, Request, as_lora, deriving, publish
-from adapterctl.api.operands import Opener, Operands
+from adapterctl.api.operands import Opener, Operands, best_informed
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
@@ -28,7 +29,6 @@ from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.exporters import peft
-from adapterctl.merging.contributions import Ingredient
 from adapterctl.parallel import Progress
 
 if TYPE_CHECKING:
@@ -133,7 +133,9 @@ def _sum(
     ingredients = opener.read(given, weights)
     adapters, weights = [i.adapter for i in ingredients], [i.weight for i in ingredients]
     initial = ingredients[0].initial
-    request.check(paths := [path for a in (*adapters, initial) if a for path in a.paths])
+    paths = [path for a in (*adapters, initial) if a for path in a.paths]
+    # The result needs its base, even where making it does not.
+    request.check(paths + [Path(a.base) for a in adapters if a.base and Path(a.base).is_dir()])
     texts = tokenizing.of_sum(adapters, tokenizer_from)
     pruning = None if weights == [1] else pruning  # One adapter has nothing to interfere with.
     is_itself = weights == [1] and not (budget or initial)
@@ -145,7 +147,7 @@ def _sum(
     operands = opener.bind(ingredients, need)
     paths += operands.base.paths if operands.base else []
     if is_itself:
-        outcome, clean = Outcome(), _itself(ingredients[0], operands)
+        outcome, clean = Outcome(), _itself(adapters[0], operands)
     else:
         outcome = summing.add_up(
             operands.contributions,
@@ -190,17 +192,22 @@ def _leader(adapters: list[Adapter]) -> Adapter:
 def _base_fields(operands: Operands, adapters: list[Adapter]) -> Json:
     if operands.base:
         return peft.base_fields(operands.base)
-    config = max(adapters, key=lambda a: (a.base is not None, a.version is not None)).config
+    config = best_informed(adapters).config
     return {name: config.get(name) for name in ("base_model_name_or_path", "revision")}
 
 
-def _itself(ingredient: Ingredient, operands: Operands) -> peft.Clean:
-    adapter = ingredient.adapter
+def _itself(adapter: Adapter, operands: Operands) -> peft.Clean:
+    """Its own tensors and settings, unless its names need repair."""
+    base, binding = _base_fields(operands, [adapter]), operands.contributions[0].binding
+    if operands.base and unbound.is_misnamed(adapter, operands.layout):
+        if obstacles := peft.obstacles(adapter, binding):
+            raise RefusedError(f"Can't repair the tensors' names in {adapter.label}.", obstacles)
+        return peft.clean(binding, base, padded=False)
     tensors = {
         key if key.startswith("base_model.") else PEFT_PREFIX + key: tensor
         for key, tensor in adapter.tensors.items()
     }
-    return peft.Clean(adapter.config | _base_fields(operands, [adapter]), "F32", tensors)
+    return peft.Clean(adapter.config | base, "F32", tensors)
 
 
 def _as_lora(outcome: Outcome, operands: Operands, adapters: list[Adapter]) -> peft.Clean:
@@ -240,8 +247,7 @@ def _config_changes(model: Checkpoint, base: Checkpoint, allowed: bool) -> list[
 
 
 def _noise(outcome: Outcome, model: Checkpoint) -> list[str]:
-    fits = outcome.fits.values()
-    share = sum(fit.noise for fit in fits) / (sum(fit.energy for fit in fits) or 1)
+    share = outcome.noise
     note = (
         f"About {share:.1%} of the energy is the model's rounding to {FLOAT_NAMES[model.dtype]}, "
         "which only a very high rank can hold, and which is better lost."

@@ -160,7 +160,6 @@ def _described(request: Request, product: Product, adapter: Adapter) -> Derived:
     for place, fit in outcome.fits.items():
         modules[place.parameter.removesuffix(".weight")].append(fit)
     total = _fit_of("", list(outcome.fits.values()))
-    noise = sum(fit.noise for fit in outcome.fits.values()) / (total.norm**2 or 1)
     return Derived(
         output=str(request.output),
         digest=adapter.digest,
@@ -171,7 +170,7 @@ def _described(request: Request, product: Product, adapter: Adapter) -> Derived:
         parameters=outline.parameters,
         energy=total.energy,
         error=total.error,
-        noise=noise if request.command == "extract" else None,
+        noise=outcome.noise if request.command == "extract" else None,
         modules=[_fit_of(name, fits) for name, fits in modules.items()],
         saved=[e.target for e in adapter.entries if isinstance(e.update, Replacement)],
         files=[],

@@ -9,7 +9,7 @@ from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import unbound
 from adapterctl.algebra.comparing import Stored
-from adapterctl.api import inputs, kinship, sources
+from adapterctl.api import inputs, kinship, outlines, sources
 from adapterctl.api.preparing import Preparer
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.layout import Layout
@@ -28,6 +28,11 @@ class Operands:
     notes: list[str]
     base: Checkpoint | None = None
     stored: Stored = field(default_factory=dict)  # The base's tensors, as training saw them.
+
+
+def best_informed(adapters: list[Adapter]) -> Adapter:
+    """Their bases are the same, and a version knows best where that is."""
+    return max(adapters, key=lambda a: (bool(a.version), bool(a.base)))
 
 
 class Opener(Preparer):
@@ -60,6 +65,13 @@ class Opener(Preparer):
             labels = some(adapter.label for adapter in silent)
             notes.append(f"Took {labels} to be trained on the base in {training.scheme}.")
         if self.base is None and need is None:
+            recorded = best_informed(adapters).base
+            names = recorded and outlines.layout(recorded, adapters, self.trust_remote_code)
+            if not names:
+                notes.append("Found no base to check the tensors' names against. --base gives one.")
+            elif misnamed := [a.label for a in adapters if unbound.is_misnamed(a, names)]:
+                need = f"The base's modules have other names than in {some(misnamed)}"
+        if self.base is None and need is None:
             found = [Contribution(unbound.bind(i.adapter), i.weight) for i in ingredients]
             parameters = {n: p for by in found for n, p in by.binding.layout.parameters.items()}
             return Operands(found, Layout(None, parameters, {}), training, notes)
@@ -74,8 +86,8 @@ class Opener(Preparer):
         return Operands(found, trained.layout, training, notes, base, stored)
 
     def _open_base(self, adapters: list[Adapter], need: str | None) -> Checkpoint:
-        try:  # Their bases are the same, and a version knows best where that is.
-            return self.checkpoint(max(adapters, key=lambda a: (bool(a.version), bool(a.base))))
+        try:
+            return self.checkpoint(best_informed(adapters))
         except InputError as error:
             why = f"{need}. " if self.base is None else ""
             raise InputError(why + error.summary, error.problems, error.hint) from error

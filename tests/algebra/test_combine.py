@@ -105,6 +105,24 @@ def test_names_that_are_spelt_differently_meet_in_one_module(llama, tmp_path, ou
     assert all(distance(u, wanted[0][n] + wanted[1][n]) < 1e-6 for n, u in updates_of(out).items())
 
 
+@pytest.mark.parametrize(("settings", "rank"), [({}, 4), ({}, None), ({"use_dora": True}, None)])
+def test_a_wrong_prefix_in_a_lone_adapter_is_repaired(llama, settings, rank, tmp_path, out):
+    trained = llama.train(tmp_path / "adapter", **settings)
+    rename_tensors(trained.folder / WEIGHTS, lambda name: name.replace("model.layers", "layers"))
+    adapterctl.combine(trained.folder, out, rank=rank)
+    assert_computes(llama, out, trained.logits)
+
+
+def test_names_are_checked_against_a_base_on_the_hub_without_its_weights(llama, hub, tmp_path, out):
+    trained = llama.train(tmp_path / "adapter")
+    edit_json(trained.folder / CONFIG, base_model_name_or_path="org/base")
+    arguments = ("resize", trained.folder, "-o", out, "--rank", "4", "--force", "--json")
+    assert json.loads(run_cli(*arguments, env=hub.env).stdout)["notes"] == []
+    assert not list((tmp_path / "machine").rglob("*.safetensors"))
+    edit_json(trained.folder / CONFIG, base_model_name_or_path=str(tmp_path / "gone"))
+    assert "--base" in adapterctl.resize(trained.folder, out, rank=4, force=True).notes[0]
+
+
 def test_a_rank_compresses_the_sum_as_well_as_can_be(pair, out):
     result = adapterctl.combine(list(pair), out, weights=[1, -2], rank=4)
     first, second = pair.values()
@@ -277,6 +295,14 @@ def test_inputs_that_have_no_sum_are_named(pair, llama, tmp_path, out):
         adapterctl.combine(list(pair), out, weights=[1, 1e300])
     with pytest.raises(InputError, match="is the input"):
         adapterctl.combine(list(pair), next(iter(pair)), force=True)
+
+
+def test_force_does_not_replace_a_base_that_went_unread(pair, tmp_path):
+    first, second = pair
+    adapterctl.merge(first, base := tmp_path / "merged")
+    edit_json(second / CONFIG, base_model_name_or_path=str(base))
+    with pytest.raises(InputError, match="is the input"):
+        adapterctl.resize(second, base, rank=2, force=True)
 
 
 def test_the_command_imports_no_torch(pair, out):
