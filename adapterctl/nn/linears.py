@@ -1,6 +1,6 @@
 """The layers that LoRA wraps: nn.Linear, GPT-2's Conv1D, and bitsandbytes' Linear4bit.
 
-They are told apart by their attributes, so that neither of those libraries is imported.
+They are told apart by their names and attributes, so that neither of those libraries is imported.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 def is_transposed(layer: nn.Module) -> bool:
     """Conv1D stores its weight as (in, out)."""
-    return hasattr(layer, "nf")
+    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__) and hasattr(layer, "nf")
 
 
 def is_linear(layer: nn.Module) -> bool:

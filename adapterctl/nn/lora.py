@@ -74,10 +74,7 @@ class LoRALinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The adapted weight, for parents such as MultiheadAttention that never call the layer."""
-        frozen = linears.oriented(self.base, linears.float_weight(self.base))
-        if self.merged or not self.enabled:
-            return frozen
-        return (frozen + self.delta_weight()).to(frozen.dtype)  # The one rounding.
+        return self._weight(adapted=self.enabled and not self.merged)
 
     @property
     def bias(self) -> Tensor | None:
@@ -98,7 +95,9 @@ class LoRALinear(nn.Module):
         """
         if self.merged:
             return
-        weight, base = self.weight.contiguous(), self.base
+        weight, base = self._weight(adapted=True).contiguous(), self.base
+        if not isinstance(base.weight, nn.Parameter):
+            raise TypeError("Can't merge into a computed weight. Remove its pruning or norm first.")
         self._unmerged = (base, base.weight)
         if linears.is_4bit(base):
             self.base = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
@@ -109,6 +108,10 @@ class LoRALinear(nn.Module):
         if self._unmerged:
             self.base, self.base.weight = self._unmerged
             self._unmerged = None
+
+    def _weight(self, adapted: bool) -> Tensor:
+        held = linears.oriented(self.base, linears.float_weight(self.base))
+        return (held + self.delta_weight()).to(held.dtype) if adapted else held  # One rounding.
 
     def _factors(self) -> tuple[Tensor, Tensor]:
         dtype = torch.promote_types(self.lora_A.dtype, torch.float32)

@@ -35,6 +35,12 @@ class MultiLoRALinear(nn.Module):
         self.base: Any = base
         self.out_features, self.in_features = linears.features(base)
         present = [factors for factors in adapters if factors]
+        for a, b, _ in present:
+            if (a.shape, b.shape) != ((len(a), self.in_features), (self.out_features, len(a))):
+                raise ValueError(
+                    f"A must be (r, {self.in_features}) and B ({self.out_features}, r), "
+                    f"not {tuple(a.shape)} and {tuple(b.shape)}."
+                )
         like = linears.adapter_options(base)
         for name, width, parts in (
             ("down", self.in_features, [a.to(**like) for a, _, _ in present]),
@@ -74,7 +80,7 @@ class MultiLoRALinear(nn.Module):
         y: Tensor = self.base(x)
         rows = len(self._ids)
         flattened = adapter_ids is None and x.ndim == 2  # Some models fold tokens into the rows.
-        if rows and (len(x) % rows if flattened else len(x) != rows):
+        if len(x) % rows if flattened and rows else len(x) != rows:
             raise ValueError(f"Got {len(x)} rows for {rows} adapter ids.")
         if not self._groups:
             return y
@@ -87,3 +93,8 @@ class MultiLoRALinear(nn.Module):
                 down, up = self.down[span.start : span.stop], self.up[span.start : span.stop]
                 update[group] = (x[group] @ down.T @ up).to(y.dtype)
         return y + update.view(y.shape).to(y.dtype)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        ids, self._ids = self._ids, []
+        self.select(ids)  # The rows' copies are of the old factors.

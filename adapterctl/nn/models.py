@@ -1,5 +1,7 @@
 """Put LoRA layers into a model, and work with all of them at once."""
 
+import copy
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -44,9 +46,24 @@ def apply_lora(
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that have no adapter yet."""
+    """Those that have no adapter yet.
+
+    A layer that stands in two places is adapted in the first, as in PEFT. It is given as a twin
+    with the same weights, or a merge there would change the other place too.
+    """
     taken = {layer.base for layer in lora_layers(model).values()}
-    return {n: m for n, m in model.named_modules() if n and linears.is_linear(m) and m not in taken}
+    places = Counter(child for parent in model.modules() for child in parent._modules.values())
+    return {
+        name: _twin(layer) if places[layer] > 1 else layer
+        for name, layer in model.named_modules()
+        if name and linears.is_linear(layer) and layer not in taken
+    }
+
+
+def _twin(layer: nn.Module) -> nn.Module:
+    twin = copy.copy(layer)
+    twin._parameters = dict(layer._parameters)
+    return twin
 
 
 def head_of(model: nn.Module) -> str | None:

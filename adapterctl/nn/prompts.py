@@ -1,5 +1,7 @@
 """Adapters that change no layer: learned inputs, and learned keys and values."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -12,14 +14,16 @@ class PromptTuning(nn.Module):
     """
 
     def __init__(
-        self, embedding: nn.Embedding, length: int, init_ids: Tensor | None = None
+        self, embedding: nn.Embedding, length: int, init_ids: Sequence[int] | Tensor | None = None
     ) -> None:
         super().__init__()
         self.embedding = embedding.requires_grad_(False)
-        ids = torch.randint(embedding.num_embeddings, (length,)) if init_ids is None else init_ids
+        if init_ids is None:
+            init_ids = torch.randint(embedding.num_embeddings, (length,))
+        ids = torch.as_tensor(init_ids, device=embedding.weight.device)
         if ids.shape != (length,):
             raise ValueError(f"init_ids must hold {length} tokens, not {list(ids.shape)}.")
-        self.prompt = nn.Parameter(embedding(ids.to(embedding.weight.device)).float())
+        self.prompt = nn.Parameter(embedding(ids).float())
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """From (rows, tokens) to (rows, length + tokens, width)."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from adapterctl.adapters import checks, folders, initialisations, provenance, settings, targets
-from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.keys import PEFT_PREFIX, repair
 from adapterctl.adapters.reading import read_adapter
 from adapterctl.adapters.updates import Entry, LowRank
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
@@ -33,13 +33,12 @@ def adapter_files(
 
 def lora_files(model: nn.Module, **fields: object) -> dict[str, bytes]:
     """What PEFT would save. ``fields`` go into the config."""
-    layers = models.lora_layers(model)
+    layers = {_as_built(name): layer for name, layer in models.lora_layers(model).items()}
     kinds = {(m.rslora, m.lora_magnitude_vector is not None) for m in layers.values()}
     if len(kinds) != 1:
         raise ValueError("An adapter needs LoRA layers, which must agree on rslora and dora.")
     (rslora, dora), first = kinds.pop(), next(iter(layers.values()))
-    short = targets.leaves(layers)
-    others = (name for name, _ in model.named_modules() if name not in layers)
+    others = {_as_built(name) for name, _ in model.named_modules()} - layers.keys()
     exact = {f"^{re.escape(name)}": layer for name, layer in layers.items()}
     config = {
         "peft_type": "LORA",
@@ -50,7 +49,7 @@ def lora_files(model: nn.Module, **fields: object) -> dict[str, bytes]:
             "parent_library": type(model).__module__,
         },
         "inference_mode": True,
-        "target_modules": list(layers) if set(short) & set(targets.leaves(others)) else short,
+        "target_modules": _target_modules(list(layers), others),
         "r": first.r,
         "lora_alpha": first.alpha,
         "rank_pattern": {name: m.r for name, m in exact.items() if m.r != first.r},
@@ -61,14 +60,36 @@ def lora_files(model: nn.Module, **fields: object) -> dict[str, bytes]:
         "fan_in_fan_out": linears.is_transposed(first.base),
     }
     tensors = {
-        PEFT_PREFIX + key + ".weight" * (tensor.ndim == 2): tensor
+        PEFT_PREFIX + _as_built(key) + ".weight" * (tensor.ndim == 2): tensor
         for key, tensor in models.lora_state_dict(model).items()
     }
     return adapter_files(config | fields, tensors)
 
 
+def _target_modules(layers: list[str], others: set[str]) -> list[str] | str:
+    """PEFT takes a list as ends of names, and text as a pattern for whole ones."""
+    for names in (targets.leaves(layers), layers):
+        ends = tuple(f".{name}" for name in names)
+        if not any(f".{other}".endswith(ends) for other in others):
+            return names
+    return "|".join(map(re.escape, layers))
+
+
+def _as_built(name: str) -> str:
+    """Without what compiling or checkpointing a block adds. PEFT would skip such a tensor."""
+    return repair([dotted := f".{name}."]).keys[dotted].strip(".")
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
+
+
 def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
     """Write the adapter for PEFT and adapterctl to read. ``fields`` go into its config."""
+    model = _unwrapped(model)
     files = lora_files(model, **fields)
     # PEFT's config has no place to say that the base was quantised, and a merge needs to know.
     config: Any = getattr(model, "config", None)
@@ -88,8 +109,8 @@ def load_lora(model: Model, adapter: Location) -> Model:
     """
     with Workers() as workers:
         found = read_adapter(adapter, workers)
-    wrapped = models.lora_layers(model)
-    bases = models.linear_layers(model) | {name: layer.base for name, layer in wrapped.items()}
+    wrapped = models.lora_layers(inner := _unwrapped(model))
+    bases = models.linear_layers(inner) | {name: layer.base for name, layer in wrapped.items()}
     problems = [*found.obstacles, *(p for p in found.problems if p != checks.IDLE)]
     if found.method != "LORA" or initialisations.alters_base(found):
         problems.append("It is not plain LoRA or DoRA on an unaltered base.")
@@ -114,10 +135,14 @@ def load_lora(model: Model, adapter: Location) -> Model:
             rslora=scaling.stabilised,
             dora=update.magnitude is not None,
         )
+        held = dict(wrapped[name].named_parameters()) if name in wrapped else {}
         saved = (update.down, update.up, update.magnitude)
-        for parameter, values in zip(layer.parameters(recurse=False), saved, strict=False):
-            parameter.data.copy_(torch.tensor(values))
-        model.set_submodule(name, layer)
+        for (key, new), values in zip(layer.named_parameters(recurse=False), saved, strict=False):
+            # An optimiser may hold the old parameter, and would go on without effect.
+            kept = held[key] if key in held and held[key].shape == new.shape else new
+            kept.data.copy_(torch.tensor(values))
+            setattr(layer, key, kept)
+        inner.set_submodule(name, layer)
     models.mark_only_lora_trainable(model)
     return model
 

@@ -42,10 +42,24 @@ def test_rows_are_grouped_when_they_share_adapters_and_gathered_when_they_do_not
     assert layer.row_down is None
 
 
-@pytest.mark.parametrize(("ids", "fault"), [([0, 5], "no adapter 5"), ([0], "2 rows for 1")])
+@pytest.mark.parametrize(
+    ("ids", "fault"), [([0, 5], "no adapter 5"), ([0], "2 rows for 1"), (None, "2 rows for 0")]
+)
 def test_wrong_ids_are_errors(ids, fault):
     with pytest.raises(ValueError, match=fault):
         mixed_layer(8)[0](torch.randn(2, 8), ids)
+
+
+def test_factors_of_unequal_rank_are_an_error():
+    with pytest.raises(ValueError, match=r"not \(2, 8\) and \(8, 3\)"):
+        nn.MultiLoRALinear(torch.nn.Linear(8, 8), [(torch.ones(2, 8), torch.ones(8, 3), 1)])
+
+
+def test_loading_a_state_replaces_the_factors_that_were_selected():
+    layer, x = mixed_layer(8)[0], torch.randn(2, 8)
+    layer.select([1, 4])
+    layer.load_state_dict(layer.state_dict() | {"up": torch.zeros_like(layer.up)})
+    assert torch.equal(layer(x), layer.base(x))
 
 
 def test_a_bottleneck_starts_as_the_identity_and_then_follows_its_formula():
@@ -72,7 +86,7 @@ def test_bottlenecks_go_in_each_block_and_alone_get_gradients(family, tiny):
 
 def test_a_learned_prompt_starts_as_its_tokens_and_alone_gets_gradients(llama):
     model = llama.load().requires_grad_(False)
-    prompt = nn.PromptTuning(model.get_input_embeddings(), 4, IDS[0, :4])
+    prompt = nn.PromptTuning(model.get_input_embeddings(), 4, IDS[0, :4].tolist())
     logits = model(inputs_embeds=prompt(IDS[:, 4:])).logits
     assert torch.equal(logits, llama.logits(model))
     logits.sum().backward()

@@ -121,6 +121,61 @@ def test_a_merged_layer_saves_loads_and_copies_without_doubling_its_update():
     assert torch.equal(twin(rows()), wanted)
 
 
+def own_model():
+    """It uses one layer twice, and its "0" is also the end of a name that is not a layer's."""
+    torch.manual_seed(0)
+    block = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(64, 64))
+    block.nf = 64  # As in Conv1D, which it is not.
+    return torch.nn.Sequential(twice := torch.nn.Linear(64, 64), block, twice)
+
+
+def adapted(model):
+    shake(nn.lora_state_dict(nn.apply_lora(model, 4, 8)).values(), 0.05, seed=1)
+    return model
+
+
+def test_merging_a_layer_that_is_used_twice_changes_no_output():
+    wanted = (model := adapted(own_model()))(rows())
+    model[0].merge()
+    torch.testing.assert_close(model(rows()), wanted)
+
+
+@pytest.mark.parametrize("wrapper", ["none", "parallel", "compiled", "compiled block"])
+def test_peft_loads_an_adapter_of_ones_own_model_however_that_is_wrapped(wrapper, out):
+    wanted = (model := adapted(own_model()))(rows())
+    if wrapper == "compiled block":
+        model[1] = torch.compile(model[1], backend="eager")
+    elif wrapper == "compiled":
+        model = torch.compile(model, backend="eager")
+    elif wrapper == "parallel":
+        model = torch.nn.DataParallel(model)
+    nn.save_lora(model, out)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(own_model(), out)(rows()), wanted)
+    torch.testing.assert_close(nn.load_lora(own_model(), out)(rows()), wanted)
+
+
+def test_loading_keeps_the_parameters_that_an_optimiser_holds(out):
+    nn.save_lora(saved := adapted(own_model()), out)
+    held = set((model := nn.apply_lora(own_model(), 4, 2)).parameters())
+    assert set(nn.load_lora(model, out).parameters()) == held
+    assert torch.equal(model(rows()), saved(rows()))
+
+
+def test_a_merge_while_the_adapter_is_off_still_holds_the_update():
+    wanted = (layer := trained(base_layer("linear")))(rows())
+    with nn.adapters_disabled(layer):
+        layer.merge()
+    torch.testing.assert_close(layer(rows()), wanted)
+
+
+def test_a_merge_into_a_computed_weight_is_refused_and_changes_nothing():
+    layer = trained(torch.nn.utils.parametrizations.weight_norm(base_layer("linear")))
+    wanted = layer(rows())
+    with pytest.raises(TypeError, match="computed weight"):
+        layer.merge()
+    assert torch.equal(layer(rows()), wanted)
+
+
 def test_training_a_merged_layer_is_an_error():
     model = torch.nn.Sequential(trained(base_layer("linear")), torch.nn.Linear(32, 1))
     model[0].merge()
