@@ -42,6 +42,8 @@ def run(
     given, prompts = inputs.as_list(references), [prompt] if isinstance(prompt, str) else prompt
     if not (given and prompts) or max_new_tokens < 1:
         raise UsageError("Give at least one adapter, one prompt and one new token.")
+    if any(text != text.encode(errors="replace").decode() for text in prompts):
+        raise UsageError("A prompt is not valid UTF-8.")
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
         opener = Opener(workers, cleanup, **model)
         families: dict[str, list[Subject]] = {}

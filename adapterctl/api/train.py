@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from adapterctl.adapters import provenance
 from adapterctl.adapters.reading import read_adapter
@@ -28,7 +28,7 @@ from adapterctl.registry import references
 from adapterctl.training import examples, overlap
 from adapterctl.training.examples import Example
 from adapterctl.training.reporting import Entry, Reporting
-from adapterctl.training.settings import Settings
+from adapterctl.training.settings import Settings, TrainingOptions
 
 if TYPE_CHECKING:
     from adapterctl.training.session import Outcome
@@ -72,9 +72,9 @@ def train(
     trust_remote_code: bool = False,
     on_entry: Callable[[Entry], None] | None = None,
     progress: Progress | None = None,
-    **settings: Any,
+    **settings: Unpack[TrainingOptions],
 ) -> Trained:
-    """Train an adapter on one device. ``settings`` are the fields of `training.settings.Settings`.
+    """Train an adapter on one device.
 
     After a kill, the same call goes on from the last saved step, to the same result.
     """

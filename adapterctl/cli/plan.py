@@ -18,8 +18,9 @@ _GPU = "Such as 24GB or 80GiB. A bare number is in GB."
 
 
 def _number(value: int) -> str:
-    unit, scale = ("B", 1e9) if value >= 1e9 else ("M", 1e6)
-    return f"{value / scale:.3g}{unit}" if value >= 1e5 else f"{value:,}"
+    rounded = float(f"{value:.3g}")
+    unit, scale = ("B", 1e9) if rounded >= 1e9 else ("M", 1e6)
+    return f"{rounded / scale:,g}{unit}" if value >= 1e5 else f"{value:,}"
 
 
 def _render_training(plan: adapterctl.TrainingPlan) -> Iterator[str]:
@@ -64,7 +65,7 @@ def _render_serving(plan: adapterctl.ServingPlan) -> Iterator[str]:
     ]
     if plan.capacity:
         paging = (
-            f"{1e3 * plan.load_seconds:.2g} ms a load, for up to {plan.miss_rate:.0%} of requests"
+            f"{1e3 * plan.load_seconds:,.1f} ms a load, for up to {plan.miss_rate:.0%} of requests"
         )
         rows += [("room", f"{size(plan.free_bytes)}, for {plan.capacity:,}"), ("paging", paging)]
     yield from table(rows)

@@ -15,11 +15,16 @@ _REST_OF_COMMIT = re.compile(r"(?<=@[0-9a-f]{7})[0-9a-f]{33,}")
 
 
 def _render(result: adapterctl.Generation) -> Iterator[str]:
+    differ = len({answer.chat for answer in result.answers}) > 1
+
+    def label(answer: adapterctl.Answer) -> str:
+        return _REST_OF_COMMIT.sub("", answer.model) + " (chat)" * (differ and answer.chat)
+
     for prompt, answers in groupby(result.answers, lambda answer: answer.prompt):
         yield prompt
         yield from table(
             [
-                ("" if number else _REST_OF_COMMIT.sub("", answer.model), line)
+                ("" if number else label(answer), line)
                 for answer in answers
                 for number, line in enumerate(answer.text.strip().splitlines() or ["(nothing)"])
             ]

@@ -14,9 +14,10 @@ from adapterctl.runtime import loading
 from adapterctl.runtime.loading import Reference
 from adapterctl.runtime.networks import Network
 from adapterctl.training.products import use_onednn
+from adapterctl.training.settings import DType
 
 
-def default_dtype(device: torch.device) -> Any:
+def default_dtype(device: torch.device) -> DType:
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if fast else "float32"
 

@@ -1,5 +1,7 @@
 """Read rows to train on: text, a prompt and its completion, or a conversation."""
 
+import ast
+import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -61,13 +63,20 @@ def _example(row: Row, chat: bool) -> Example:
 
 def _listed(row: Row, name: str) -> list[Json]:
     value = row.value(name)
-    try:
-        value = json.loads(value) if isinstance(value, str) else value  # From a table's cell.
-    except (ValueError, RecursionError):
-        value = None
+    if isinstance(value, str):  # From a table's cell.
+        value = _parsed(value)
     if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
         raise row.error(f"needs a JSON list of objects in {name!r}")
     return value
+
+
+def _parsed(text: str) -> object:
+    """From JSON, or from Python's way to print it, as pandas does. Other text stays as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    return text
 
 
 def _messages(row: Row, name: str) -> list[Json]:
@@ -78,8 +87,18 @@ def _messages(row: Row, name: str) -> list[Json]:
         content = "" if calls_only else turn.text("content")
         # Exported tables give every message every field, and templates test for their presence.
         rest = {k: v for k, v in fields.items() if v is not None and k.lower() != "content"}
+        if fields.get("tool_calls"):
+            rest["tool_calls"] = list(map(_call, _listed(turn, "tool_calls")))
         messages.append(rest | {"role": turn.text("role").strip().lower(), "content": content})
     return messages
+
+
+def _call(call: Json) -> Json:
+    """OpenAI's format has the arguments as text. A template would quote that a second time."""
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": _call(function)}
+    arguments = call.get("arguments")
+    return call | {"arguments": _parsed(arguments or "{}")} if isinstance(arguments, str) else call
 
 
 def _conversation(row: Row, messages: list[Json], first: int, tools: list[Json] | None) -> Example:

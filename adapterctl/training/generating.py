@@ -38,14 +38,16 @@ def generate(
     host = Host(device)
     found: dict[int, Written] = {}
     checked = [[(s, reference_to(s, trust_remote_code)) for s in family] for family in families]
+    # A merged folder does not say how its adapters were trained, but they do if they are here.
+    plain = {s.digest for family in families for s in family if _trained_on_plain_prompts(s)}
     for base, *others in checked:
         shared = [member for member in others if _can_share(member, base[0])]
         alone = [[member] for member in others if not _can_share(member, base[0])]
-        # The base is asked in the adapters' way, unless they differ.
-        plain = all(_trained_on_plain_prompts(subject) for subject, _ in others)
+        chats = {id(s): not plain.issuperset(s.sources or [s.digest]) for s, _ in others}
+        chats[id(base[0])] = any(chats.values())  # The adapters' way, unless they differ.
         for members in ([base, *shared], *alone):
             with inference():
-                found |= {id(w.subject): w for w in _together(host, members, request, plain)}
+                found |= {id(w.subject): w for w in _together(host, members, request, chats)}
     return [found[id(subject)] for family in families for subject in family]
 
 
@@ -60,8 +62,17 @@ def _trained_on_plain_prompts(subject: Subject) -> bool:
     return bool(training and training.plain_prompts)
 
 
+def _tokens(model: LanguageModel, text: str, chat: bool, most_new: int, where: str) -> list[int]:
+    """As in a server and in `train`, a chat has a start token only if its template writes one."""
+    if not chat:
+        return model.prompt(text, most_new, where)
+    text = model.chat([{"role": "user", "content": text}])
+    started = model.prompt(text, most_new, where)  # It refuses one that is too long.
+    return model.tokenizer.encode(text, add_special_tokens=False) or started
+
+
 def _together(
-    host: Host, members: list[Member], request: Request, plain: bool
+    host: Host, members: list[Member], request: Request, by_default: dict[int, bool]
 ) -> Iterator[Written]:
     """The first is loaded as a model, and the others are LoRA adapters that share its batches."""
     (first, reference), *others = members
@@ -70,17 +81,11 @@ def _together(
     if request.chat and not has_template:
         raise InputError(f"{first.label} has no chat template.", hint="Drop --chat.")
     chats = [
-        has_template and not (plain or _trained_on_plain_prompts(subject))
-        if request.chat is None
-        else request.chat
+        has_template and by_default[id(subject)] if request.chat is None else request.chat
         for subject, _ in members
     ]
     rows = [
-        model.prompt(
-            model.chat([{"role": "user", "content": text}]) if chat else text,
-            request.most_new,
-            f"Prompt {number}",
-        )
+        _tokens(model, text, chat, request.most_new, f"Prompt {number}")
         for chat in chats
         for number, text in enumerate(request.prompts, 1)
     ]

@@ -11,7 +11,7 @@ import torch
 from adapterctl.adapters.peft_layers import import_bitsandbytes
 from adapterctl.checkpoints.architectures import quietly
 from adapterctl.documents import Json
-from adapterctl.errors import AdapterctlError, InputError
+from adapterctl.errors import AdapterctlError, InputError, count
 from adapterctl.evaluation.opening import reference_to
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.runtime import hosting
@@ -69,6 +69,11 @@ class Session:
             rows, notes = encoder.encode(data, settings.skip_long)
             replayed, more_notes = encoder.encode(replay, settings.skip_long)
             schedule = Schedule(settings, rows, replayed)
+            if replayed and not schedule.replayed:
+                raise InputError(
+                    f"A run of {count(schedule.rows, 'row')} is too short to replay any.",
+                    hint="Train for longer, or raise --replay-ratio.",
+                )
 
             tokens = (n for row in itertools.cycle(rows) for n in row[0].tokens.tolist())
             opening = torch.tensor(list(itertools.islice(tokens, virtual)))

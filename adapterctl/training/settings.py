@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from adapterctl.adapters.targets import ALL_LINEAR, Targets
 from adapterctl.errors import UsageError
 
 Method = Literal["lora", "qlora", "dora", "bottleneck", "prompt", "prefix"]
+DType = Literal["float32", "bfloat16"]
 
 LOW_RANK = ("lora", "qlora", "dora")
 VIRTUAL = ("prompt", "prefix")
@@ -25,6 +26,31 @@ _WHOLE = (
     *("rank", "bottleneck_size", "virtual_tokens", "steps"),
     *("batch_size", "gradient_accumulation", "max_length"),
 )
+
+
+class TrainingOptions(TypedDict, total=False):
+    """The fields of `Settings`, as `train` takes them."""
+
+    method: Method
+    rank: int | None
+    alpha: float | None
+    targets: Targets | None
+    dropout: float
+    rslora: bool
+    bottleneck_size: int | None
+    virtual_tokens: int | None
+    chat: bool
+    max_length: int | None
+    skip_long: bool
+    epochs: float | None
+    steps: int | None
+    batch_size: int
+    gradient_accumulation: int
+    learning_rate: float | None
+    replay_ratio: float | None
+    kl_weight: float
+    dtype: DType | None
+    seed: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,7 +75,7 @@ class Settings:
     learning_rate: float | None = None
     replay_ratio: float | None = None
     kl_weight: float = 0.0
-    dtype: Literal["float32", "bfloat16"] | None = None
+    dtype: DType | None = None
     seed: int = 0
 
     def completed(self, replays: bool) -> "Settings":
@@ -82,7 +108,7 @@ class Settings:
         rules = {
             "Give --epochs or --steps, not both.": self.epochs and self.steps,
             "--replay-ratio goes with --replay.": self.replay_ratio and not replays,
-            "--dtype must be float32 or bfloat16.": self.dtype not in (None, "float32", "bfloat16"),
+            "--dtype must be float32 or bfloat16.": self.dtype not in (None, *get_args(DType)),
         }
         return problems + [rule for rule, is_broken in rules.items() if is_broken]
 

@@ -5,8 +5,9 @@ could merge tokens across the join, and train on a prompt that the model never m
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from os.path import commonprefix
 
 import numpy as np
@@ -18,6 +19,8 @@ from adapterctl.training.examples import Example
 
 _PASSAGE_WINDOW = 2048
 _LISTED = 10
+_USUAL_ROLES = ("system", "user", "assistant", "tool", "ipython")
+_STAND_IN = "\0"  # For an answer, to see what a template writes after one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,14 @@ class Sample:
 
 Encoded = list[Sample]
 """A row. It is one sample, unless a chat template rewrites earlier turns as it goes on."""
+
+
+def _extend(row: Encoded, sample: Sample) -> None:
+    """Where the last turn is how this one starts, one pass serves for both."""
+    shared = len(row[-1].tokens) if row else 0
+    if shared and np.array_equal(row[-1].tokens, sample.tokens[:shared]):
+        sample.scored[:shared] = row.pop().scored
+    row.append(sample)
 
 
 @dataclass(frozen=True)
@@ -51,10 +62,14 @@ class Encoder:
                 rows += (pieces := self._passage(example.completion, window))
                 split += len(pieces) > 1
                 continue
-            row = self._conversation(example) if example.messages else [self._pair(example)]
-            length = max(len(sample.tokens) for sample in row)
-            if limit and length > limit:
-                long.append(f"{example.where}, has {length:,} tokens.")
+            row: Encoded = []
+            for sample in (
+                self._conversation(example) if example.messages else [self._pair(example)]
+            ):
+                if limit and len(sample.tokens) > limit:
+                    long.append(f"{example.where}, reaches {len(sample.tokens):,} tokens.")
+                    break
+                _extend(row, sample)
             else:
                 rows.append(row)
         if long and not (skip_long and rows):
@@ -80,31 +95,33 @@ class Encoder:
         context = self.model.encode(example.prompt) or self.model.prompt("", 0, "")
         return Sample.of(context, self._answer(example.prompt, example.completion))
 
-    def _conversation(self, example: Example) -> Encoded:
-        samples: Encoded = []
-        for prompt, answer in self._turns(example):
-            sample = Sample.of(self._plain(prompt), self._answer(prompt, answer))
-            # Where the last turn is how this one starts, one pass serves for both.
-            shared = len(samples[-1].tokens) if samples else 0
-            if shared and np.array_equal(samples[-1].tokens, sample.tokens[:shared]):
-                sample.scored[:shared] = samples.pop().scored
-            samples.append(sample)
-        return samples
-
-    def _turns(self, example: Example) -> Iterator[tuple[str, str]]:
-        """For each answer, the text that a server would show the model, and what should follow."""
-        for at in example.answers:
+    def _conversation(self, example: Example) -> Iterator[Sample]:
+        """Each answer, after the text that a server would show the model."""
+        for before, at in pairwise((0, *example.answers)):
             prompt, whole = self._render(example, at, True), self._render(example, at + 1, False)
+            for message in example.messages[before:at]:  # Templates skip roles that they lack.
+                if message["role"] not in _USUAL_ROLES and message["content"].strip() not in prompt:
+                    raise InputError(
+                        f"{example.where}: the chat template leaves out {message['role']!r} turns.",
+                        hint="Use the roles system, user, assistant and tool.",
+                    )
             start = len(commonprefix([prompt, whole]))  # noqa: RUF071 - These are not paths.
             if start < len(prompt):  # The template opens a new turn otherwise than a past one.
-                content = example.messages[at]["content"].strip()
-                start = whole.rfind(content, start) if content else -1
-            if start < 0:
-                raise InputError(
-                    f"{example.where}: can't find the answer in what the chat template writes.",
-                    hint="Give it as a prompt and a completion, spelt out in the model's format.",
-                )
-            yield prompt, whole[start:]
+                start = self._find_answer(example, at, whole, start)
+            yield Sample.of(self._plain(prompt), self._answer(prompt, whole[start:]))
+
+    def _find_answer(self, example: Example, at: int, whole: str, earliest: int) -> int:
+        """A short answer, such as "d", may also be in what closes a turn, such as <|im_end|>."""
+        *asked, answer = example.messages[: at + 1]
+        blanked = replace(example, messages=(*asked, answer | {"content": _STAND_IN}))
+        closing = self._render(blanked, at + 1, False).rpartition(_STAND_IN)[2]
+        content = answer["content"].strip()
+        if not content or (start := whole.removesuffix(closing).rfind(content, earliest)) < 0:
+            raise InputError(
+                f"{example.where}: can't find the answer in what the chat template writes.",
+                hint="Give it as a prompt and a completion, spelt out in the model's format.",
+            )
+        return start
 
     def _render(self, example: Example, turns: int, to_answer: bool) -> str:
         if not self.model.tokenizer.chat_template:

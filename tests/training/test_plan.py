@@ -5,9 +5,11 @@ import peft
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
 import adapterctl
 from adapterctl import nn
+from adapterctl.cli.group import verbs
 from adapterctl.training import shapes
 from tests.support.files import run_cli
 
@@ -109,6 +111,13 @@ def test_serving(config):
     assert adapterctl.plan_serve(config(), gpu_memory="80GiB", **options).miss_rate == 0
     assert adapterctl.plan_serve(config(), gpu_memory=16, **options).resident == 0
     assert adapterctl.plan_serve(config(), gpu_memory=16, quantized=True, **options).resident > 100
+
+
+def test_figures_are_never_printed_with_an_exponent(config):
+    path = str(config(num_hidden_layers=1, vocab_size=97_340))  # 999.8M parameters
+    assert "has 1B parameters" in CliRunner().invoke(verbs, ["plan", "train", path]).stdout
+    serve = ["plan", "serve", path, "--adapters=2", "--gpu-memory=24", "--bandwidth=0.01"]
+    assert "249.9 ms a load" in CliRunner().invoke(verbs, serve).stdout
 
 
 def test_a_hub_model_is_planned_without_its_weights_or_torch(hub):

@@ -9,11 +9,11 @@ from tests.support.language import save_tokenizer
 PROMPTS = ["a", "the cat sat on a mat"]
 
 
-def alone(base, folder, prompt, chat):
+def alone(base, folder, prompt, chat, **encoding):
     """PEFT's greedy text, with no padding and no cache."""
     model, tokenizer = base.load(), base.tokenizer
     model = peft.PeftModel.from_pretrained(model, folder) if folder else model
-    ids = tokenizer.encode(f"user: {prompt}</s>assistant:\n" if chat else prompt)
+    ids = tokenizer.encode(f"user: {prompt}</s>assistant:\n" if chat else prompt, **encoding)
     new = []
     while len(new) < 6 and tokenizer.eos_token_id not in new:
         tokens = torch.tensor([ids + new])
@@ -58,11 +58,19 @@ def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
     assert len({answer.text for answer in answers}) > len(bases)
 
 
-def test_an_adapter_with_its_own_template_is_asked_in_that(base, tmp_path):
+def test_an_adapter_with_its_own_template_is_asked_in_that_with_no_token_added(base, tmp_path):
     folder = base.train(tmp_path / "adapter", size=0.3).folder
     save_tokenizer(folder, chat="{{ messages[0].content }}")
-    answer = adapterctl.run(folder, PROMPTS[1], max_new_tokens=6).answers[1]
-    assert answer.text == alone(base, folder, PROMPTS[1], chat=False)
+    answer = adapterctl.run(folder, PROMPTS[0], max_new_tokens=6).answers[1]
+    assert answer.text == alone(base, folder, PROMPTS[0], chat=False, add_special_tokens=False)
+    assert answer.text != alone(base, folder, PROMPTS[0], chat=False)
+
+
+def test_a_merged_folder_is_asked_as_its_adapter_is(train, out, tmp_path):
+    train(steps=1)
+    adapterctl.merge(out, merged := tmp_path / "merged")
+    answers = adapterctl.run([out, merged], "a", max_new_tokens=1).answers
+    assert [answer.chat for answer in answers] == [False] * 3
 
 
 def test_a_prompt_that_does_not_fit_is_refused(base, tmp_path):

@@ -86,6 +86,27 @@ def test_each_answer_follows_what_a_server_would_show_when_a_template_rewrites_h
     ]
 
 
+def test_a_short_answer_is_not_mistaken_for_part_of_the_end_token(encode):
+    opening = PLAIN.replace("<s>a:{%", "<s>a:hm.{%")
+    assert encode({"messages": talk("q", "s")}, template=opening)[0].endswith("hm.[s</s>]")
+
+
+def test_a_turn_that_the_template_would_drop_is_refused(encode):
+    row = {"messages": [{"role": "human", "content": "q"}, talk("", "b")[1]]}
+    assert encode(row) == ["<s>h:q</s>\n\n<s>a:[b</s>]"]
+    choosy = PLAIN.replace("in messages", "in messages if m.role in ['user', 'assistant']")
+    with pytest.raises(InputError, match="line 1: the chat template leaves out 'human'"):
+        encode(row, template=choosy)
+
+
+@pytest.mark.parametrize("arguments", [{"n": 1}, '{"n": 1}'])
+def test_a_tool_calls_arguments_are_not_quoted_twice(arguments, encode):
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+    calls = "m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content"
+    found = encode({"messages": [*talk("q"), call]}, template=TURNS.replace("CONTENT", calls))
+    assert found == encode({"messages": talk("q", '{"n": 1}')})
+
+
 def test_a_tokenizer_that_starts_each_text_with_a_space_adds_none_to_an_answer(encode):
     pieces = ["?", "<s>", "</s>", "▁", "\n", "a", "b", "▁b", "ab"]
     merges = [("▁", "b"), ("a", "b")]
@@ -99,7 +120,7 @@ def test_a_tokenizer_that_starts_each_text_with_a_space_adds_none_to_an_answer(e
 
 def test_no_row_is_cut_or_dropped_in_silence(encode):
     short, long = ({"prompt": "q", "completion": "b" * n} for n in (3, 4))
-    with pytest.raises(InputError, match="line 2, has 7 tokens"):
+    with pytest.raises(InputError, match="line 2, reaches 7 tokens"):
         encode(short, long, limit=6)
     with pytest.raises(InputError, match="the limit is 64"):
         encode(long | {"prompt": "q" * 70}, limit=1000, skip_long=True)
@@ -130,11 +151,12 @@ def test_a_conversation_needs_a_template(encode):
         encode({"messages": talk("q", "a")}, template=None)
 
 
-def test_a_spreadsheet_gives_the_same_digest(tmp_path):
+@pytest.mark.parametrize("cell", [json.dumps, str])  # pandas writes the second.
+def test_a_spreadsheet_gives_the_same_digest(cell, tmp_path):
     rows = [{"prompt": "q, r", "completion": " 1"}, {"messages": talk("q", "é")}, {"text": "a\nb"}]
     with (table := tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.DictWriter(file, ["text", "messages", "prompt", "completion"], delimiter=";")
         writer.writeheader()
-        writer.writerows([rows[0], {"messages": json.dumps(rows[1]["messages"])}, rows[2]])
+        writer.writerows([rows[0], {"messages": cell(rows[1]["messages"])}, rows[2]])
     paths = (table, write_rows(tmp_path / "rows.jsonl", rows))
     assert len({examples.digest(examples.read_examples(path, False)) for path in paths}) == 1

@@ -2,6 +2,7 @@ import json
 import random
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_type_hints
 
 import peft
 import pytest
@@ -20,6 +21,7 @@ from adapterctl.runtime.hosting import Host
 from adapterctl.runtime.loading import inference
 from adapterctl.runtime.scoring import Scorer
 from adapterctl.training import loop, resuming, session
+from adapterctl.training.settings import Settings, TrainingOptions
 from tests.support.files import tensors_of
 from tests.support.language import phrase, plain_total, text_task, write_rows, write_suite
 from tests.support.zoo import IDS, distance
@@ -214,6 +216,15 @@ def test_replay_takes_its_share_and_is_learned_from(train, base, tmp_path):
     models = (hosted(narrow.output), base.load(), hosted(cured.output))
     without, before, after = (plain_total(model, [1], tokens) for model in models)
     assert after > max(without, before) + 5
+
+
+def test_a_run_that_would_replay_nothing_is_refused(train, data):
+    with pytest.raises(adapterctl.InputError, match="too short to replay"):
+        train(replay=data, steps=1)
+
+
+def test_every_setting_is_a_typed_keyword():
+    assert get_type_hints(TrainingOptions) == get_type_hints(Settings)
 
 
 def test_the_logged_kl_is_from_the_base_on_general_text(train, base):
