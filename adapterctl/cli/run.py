@@ -3,7 +3,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,13 +11,16 @@ import adapterctl
 from adapterctl.cli import completion, options
 from adapterctl.cli.frame import table, verb
 
+if TYPE_CHECKING:
+    from adapterctl.api.run import Answer
+
 _REST_OF_COMMIT = re.compile(r"(?<=@[0-9a-f]{7})[0-9a-f]{33,}")
 
 
 def _render(result: adapterctl.Generation) -> Iterator[str]:
     differ = len({answer.chat for answer in result.answers}) > 1
 
-    def label(answer: adapterctl.Answer) -> str:
+    def label(answer: Answer) -> str:
         return _REST_OF_COMMIT.sub("", answer.model) + " (chat)" * (differ and answer.chat)
 
     for prompt, answers in groupby(result.answers, lambda answer: answer.prompt):

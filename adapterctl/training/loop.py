@@ -3,13 +3,14 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any
 
 import torch
 
-from adapterctl.errors import InputError
+from adapterctl.errors import AdapterctlError, InputError
 from adapterctl.nn.models import lora_layers
 from adapterctl.training import resuming
 from adapterctl.training.losses import Learner
@@ -22,6 +23,23 @@ from adapterctl.training.tokens import Encoded
 _LARGEST_GRADIENT = 1.0
 _SAVE_SECONDS = 60
 _ENTRIES, _FEWEST_STEPS_BETWEEN = 10, 20
+
+
+@contextmanager
+def explained(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (AdapterctlError, OSError):
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise InputError(
+            f"Ran out of memory on {device}.",
+            hint="Try --gradient-checkpointing, a lower --batch-size, or --method qlora. "
+            "`adapterctl plan train` says what fits.",
+        ) from error
+    except Exception as error:  # A model's own code can raise anything.
+        problem = f"{type(error).__name__}: {error}"
+        raise InputError("transformers could not train the model.", [problem]) from error
 
 
 def optimiser_for(parameters: list[torch.nn.Parameter], paged: bool) -> Any:
@@ -63,8 +81,9 @@ def fit(
     """Returns the log, and the step that an earlier run had reached."""
     settings, steps = schedule.settings, schedule.steps
     log_every = reporting.log_every or max(math.ceil(steps / _ENTRIES), _FEWEST_STEPS_BETWEEN)
+    guarded = explained(learner.model.device)  # As a decorator, it serves any number of calls.
     if state := saved.read():
-        resuming.restore(optimiser, state)
+        guarded(resuming.restore)(optimiser, state)
     state = state or {"step": 0, "log": [], "recent": []}
     done, log, recent = state["step"], [Entry(*entry) for entry in state["log"]], state["recent"]
     dropouts = torch.nn.ModuleList(m.dropout for m in lora_layers(learner.model).values())
@@ -73,14 +92,14 @@ def fit(
         torch.manual_seed(hash((settings.seed, step)))  # So there is no generator's state to save.
         optimiser.param_groups[0]["lr"] = schedule.learning_rate(step)
         dropouts.train()
-        recent.append(take_step(learner, optimiser, rows, settings))
+        recent.append(guarded(take_step)(learner, optimiser, rows, settings))
         dropouts.eval()
         if not math.isfinite(recent[-1][0]):
             saved.discard()
             raise InputError(f"Training diverged at step {step:,}.", hint="Lower --learning-rate.")
         if step % log_every == 0 or step == steps:
             nats, tokens = map(sum, zip(*recent, strict=True))
-            log.append(Entry(step, nats / tokens, drift(), tokens))
+            log.append(Entry(step, nats / tokens, guarded(drift)(), tokens))
             recent = []
             if reporting.on_entry:
                 reporting.on_entry(log[-1])

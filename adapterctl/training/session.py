@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from adapterctl.adapters.peft_layers import import_bitsandbytes
 from adapterctl.checkpoints.architectures import quietly
 from adapterctl.documents import Json
-from adapterctl.errors import AdapterctlError, InputError, count
+from adapterctl.errors import InputError, count
 from adapterctl.evaluation.opening import reference_to
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.runtime import hosting
@@ -56,7 +56,8 @@ class Session:
     ) -> Outcome:
         settings, virtual = self.settings, self.settings.virtual_tokens or 0
         self.saved.read()  # To refuse another run's state before the model is loaded.
-        with self._training():
+        with self._training(), ExitStack() as preparing:
+            preparing.enter_context(loop.explained(self.device))
             reference = reference_to(base, trust_remote_code)
             model = bases.load(reference, getattr(torch, str(settings.dtype)), self.device)
             tokenizer = hosting.load_tokenizer(base.files, model.config, trust_remote_code)
@@ -85,29 +86,18 @@ class Session:
             drift = Drift(learner, general_text(tokenizer, language.longest))
             paged = base.trained_on is not None and self.device.type == "cuda"
             optimiser = loop.optimiser_for(tuning.parameters, paged)
+            preparing.close()  # What the caller's own callbacks raise is theirs to catch.
             log, resumed = loop.fit(learner, optimiser, schedule, drift, self.saved, reporting)
             size = sum(parameter.numel() for parameter in tuning.parameters)
             return Outcome(tuning.files(), schedule, size, log, resumed, notes + more_notes)
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        """Leaves the caller's random state as it was, and explains what goes wrong."""
+        """Leaves the caller's random state as it was."""
         import_bitsandbytes()
         devices = [self.device] if self.device.type == "cuda" else []
-        try:
-            with quietly(), torch.enable_grad(), torch.random.fork_rng(devices):
-                yield
-        except (AdapterctlError, OSError):
-            raise
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise InputError(
-                f"Ran out of memory on {self.device}.",
-                hint="Try --gradient-checkpointing, a lower --batch-size, or --method qlora. "
-                "`adapterctl plan train` says what fits.",
-            ) from error
-        except Exception as error:  # A model's own code can raise anything.
-            problem = f"{type(error).__name__}: {error}"
-            raise InputError("transformers could not train the model.", [problem]) from error
+        with quietly(), torch.enable_grad(), torch.random.fork_rng(devices):
+            yield
 
 
 def _recorded_name(base: Subject) -> tuple[str, str | None]:

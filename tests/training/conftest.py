@@ -1,9 +1,11 @@
 import functools
 import random
+from types import SimpleNamespace
 
 import pytest
 
 import adapterctl
+from adapterctl.runtime import hosting
 from tests.support.language import phrase, save_tokenizer, write_rows
 from tests.support.zoo import Tiny
 
@@ -11,6 +13,12 @@ from tests.support.zoo import Tiny
 @pytest.fixture(autouse=True)
 def _own_registry(tmp_path, monkeypatch):
     monkeypatch.setenv("ADAPTERCTL_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(autouse=True)
+def _no_collecting(monkeypatch):
+    """Between models it frees memory. For tiny ones, that takes longer than running them."""
+    monkeypatch.setattr(hosting, "gc", SimpleNamespace(collect=lambda: 0))
 
 
 @pytest.fixture(scope="session")

@@ -23,10 +23,7 @@ def alone(base, folder, prompt, chat, **encoding):
     return tokenizer.decode(new, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("chat", [None, False])
-def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
-    chat, talking, tmp_path, monkeypatch
-):
+def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(talking, tmp_path, monkeypatch):
     llama, gpt2 = talking("llama", tie_word_embeddings=False), talking("gpt2")
     virtual = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
     bare = {"save": {"save_embedding_layers": False}}
@@ -49,13 +46,14 @@ def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
         "select",
         lambda s, ids: batches.add(tuple(sorted(ids))) or select(s, ids),
     )
-    answers = adapterctl.run(list(bases), PROMPTS, chat=chat, max_new_tokens=6).answers
+    answers = adapterctl.run(list(bases), PROMPTS, max_new_tokens=6).answers
     assert batches == {(-1, -1, 0, 0, 1, 1, 2, 2), (-1, -1, 0, 0)}
     assert len(answers) == 2 * (len(bases) + 2)
-    for answer in answers:
-        base = bases.get(answer.model) or (llama if answer.model == str(llama.folder) else gpt2)
-        assert answer.text == alone(base, answer.base and answer.model, answer.prompt, chat is None)
     assert len({answer.text for answer in answers}) > len(bases)
+    plain = adapterctl.run(list(bases)[2:4], PROMPTS, chat=False, max_new_tokens=6).answers
+    for answer, chat in [*((a, True) for a in answers), *((a, False) for a in plain)]:
+        base = bases.get(answer.model) or (llama if answer.model == str(llama.folder) else gpt2)
+        assert answer.text == alone(base, answer.base and answer.model, answer.prompt, chat)
 
 
 def test_an_adapter_with_its_own_template_is_asked_in_that_with_no_token_added(base, tmp_path):

@@ -159,6 +159,14 @@ def stop_at(step):
     return progress
 
 
+def test_a_models_error_is_explained_and_a_callbacks_is_left_alone(train, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        train(steps=1, on_entry=lambda entry: 1 / 0)
+    monkeypatch.setattr(loop, "take_step", lambda *_: 1 / 0)
+    with pytest.raises(adapterctl.InputError, match="could not train"):
+        train()
+
+
 @pytest.mark.parametrize("options", [{"dropout": 0.2}, {"method": "prefix"}])
 def test_a_resumed_run_equals_an_unbroken_one(options, train, tmp_path):
     options = options | {"steps": 7, "replay": general_rows(tmp_path / "r.jsonl"), "log_every": 3}
@@ -166,7 +174,7 @@ def test_a_resumed_run_equals_an_unbroken_one(options, train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(save_every=2, progress=stop_at(5), **options)
     assert not (tmp_path / "out").exists()
-    resumed = train(**options)
+    resumed = train(gradient_checkpointing=True, **options)
     assert (resumed.resumed_from, resumed.digest, resumed.log) == (4, unbroken.digest, unbroken.log)
     assert not list(tmp_path.glob(".*"))
     assert train("other", seed=1, **options).digest != unbroken.digest
