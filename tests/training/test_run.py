@@ -9,11 +9,11 @@ from tests.support.language import save_tokenizer
 PROMPTS = ["a", "the cat sat on a mat"]
 
 
-def alone(base, folder, prompt, chat):
+def alone(base, folder, prompt, chat, **encoding):
     """PEFT's greedy text, with no padding and no cache."""
     model, tokenizer = base.load(), base.tokenizer
     model = peft.PeftModel.from_pretrained(model, folder) if folder else model
-    ids = tokenizer.encode(f"user: {prompt}</s>assistant:\n" if chat else prompt)
+    ids = tokenizer.encode(f"user: {prompt}</s>assistant:\n" if chat else prompt, **encoding)
     new = []
     while len(new) < 6 and tokenizer.eos_token_id not in new:
         tokens = torch.tensor([ids + new])
@@ -23,10 +23,7 @@ def alone(base, folder, prompt, chat):
     return tokenizer.decode(new, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("chat", [None, False])
-def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
-    chat, talking, tmp_path, monkeypatch
-):
+def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(talking, tmp_path, monkeypatch):
     llama, gpt2 = talking("llama", tie_word_embeddings=False), talking("gpt2")
     virtual = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
     bare = {"save": {"save_embedding_layers": False}}
@@ -49,20 +46,29 @@ def test_mixed_ranks_methods_and_bases_each_answer_as_they_do_alone(
         "select",
         lambda s, ids: batches.add(tuple(sorted(ids))) or select(s, ids),
     )
-    answers = adapterctl.run(list(bases), PROMPTS, chat=chat, max_new_tokens=6).answers
+    answers = adapterctl.run(list(bases), PROMPTS, max_new_tokens=6).answers
     assert batches == {(-1, -1, 0, 0, 1, 1, 2, 2), (-1, -1, 0, 0)}
     assert len(answers) == 2 * (len(bases) + 2)
-    for answer in answers:
-        base = bases.get(answer.model) or (llama if answer.model == str(llama.folder) else gpt2)
-        assert answer.text == alone(base, answer.base and answer.model, answer.prompt, chat is None)
     assert len({answer.text for answer in answers}) > len(bases)
+    plain = adapterctl.run(list(bases)[2:4], PROMPTS, chat=False, max_new_tokens=6).answers
+    for answer, chat in [*((a, True) for a in answers), *((a, False) for a in plain)]:
+        base = bases.get(answer.model) or (llama if answer.model == str(llama.folder) else gpt2)
+        assert answer.text == alone(base, answer.base and answer.model, answer.prompt, chat)
 
 
-def test_an_adapter_with_its_own_template_is_asked_in_that(base, tmp_path):
+def test_an_adapter_with_its_own_template_is_asked_in_that_with_no_token_added(base, tmp_path):
     folder = base.train(tmp_path / "adapter", size=0.3).folder
     save_tokenizer(folder, chat="{{ messages[0].content }}")
-    answer = adapterctl.run(folder, PROMPTS[1], max_new_tokens=6).answers[1]
-    assert answer.text == alone(base, folder, PROMPTS[1], chat=False)
+    answer = adapterctl.run(folder, PROMPTS[0], max_new_tokens=6).answers[1]
+    assert answer.text == alone(base, folder, PROMPTS[0], chat=False, add_special_tokens=False)
+    assert answer.text != alone(base, folder, PROMPTS[0], chat=False)
+
+
+def test_a_merged_folder_is_asked_as_its_adapter_is(train, out, tmp_path):
+    train(steps=1)
+    adapterctl.merge(out, merged := tmp_path / "merged")
+    answers = adapterctl.run([out, merged], "a", max_new_tokens=1).answers
+    assert [answer.chat for answer in answers] == [False] * 3
 
 
 def test_a_prompt_that_does_not_fit_is_refused(base, tmp_path):

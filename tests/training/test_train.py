@@ -2,6 +2,7 @@ import json
 import random
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_type_hints
 
 import peft
 import pytest
@@ -20,6 +21,7 @@ from adapterctl.runtime.hosting import Host
 from adapterctl.runtime.loading import inference
 from adapterctl.runtime.scoring import Scorer
 from adapterctl.training import loop, resuming, session
+from adapterctl.training.settings import Settings, TrainingOptions
 from tests.support.files import tensors_of
 from tests.support.language import phrase, plain_total, text_task, write_rows, write_suite
 from tests.support.zoo import IDS, distance
@@ -157,6 +159,14 @@ def stop_at(step):
     return progress
 
 
+def test_a_models_error_is_explained_and_a_callbacks_is_left_alone(train, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        train(steps=1, on_entry=lambda entry: 1 / 0)
+    monkeypatch.setattr(loop, "take_step", lambda *_: 1 / 0)
+    with pytest.raises(adapterctl.InputError, match="could not train"):
+        train()
+
+
 @pytest.mark.parametrize("options", [{"dropout": 0.2}, {"method": "prefix"}])
 def test_a_resumed_run_equals_an_unbroken_one(options, train, tmp_path):
     options = options | {"steps": 7, "replay": general_rows(tmp_path / "r.jsonl"), "log_every": 3}
@@ -164,7 +174,7 @@ def test_a_resumed_run_equals_an_unbroken_one(options, train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(save_every=2, progress=stop_at(5), **options)
     assert not (tmp_path / "out").exists()
-    resumed = train(**options)
+    resumed = train(gradient_checkpointing=True, **options)
     assert (resumed.resumed_from, resumed.digest, resumed.log) == (4, unbroken.digest, unbroken.log)
     assert not list(tmp_path.glob(".*"))
     assert train("other", seed=1, **options).digest != unbroken.digest
@@ -214,6 +224,15 @@ def test_replay_takes_its_share_and_is_learned_from(train, base, tmp_path):
     models = (hosted(narrow.output), base.load(), hosted(cured.output))
     without, before, after = (plain_total(model, [1], tokens) for model in models)
     assert after > max(without, before) + 5
+
+
+def test_a_run_that_would_replay_nothing_is_refused(train, data):
+    with pytest.raises(adapterctl.InputError, match="too short to replay"):
+        train(replay=data, steps=1)
+
+
+def test_every_setting_is_a_typed_keyword():
+    assert get_type_hints(TrainingOptions) == get_type_hints(Settings)
 
 
 def test_the_logged_kl_is_from_the_base_on_general_text(train, base):
