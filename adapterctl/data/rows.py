@@ -128,7 +128,7 @@ def read_examples(path: Path) -> list[Example]:
 def _example(row: Row) -> Example:
     names = ("prompt", "completion", "messages", "text")
     match {name: row.value(name) for name in names if row.has(name)}:
-        case {"prompt": str(prompt), "completion": str(completion)}:
+        case {"prompt": str(prompt), "completion": str(completion)} if prompt or completion:
             return Example(prompt, completion)
         case {"messages": [*turns, {"role": "assistant", "content": str(answer)}]} if turns:
             return Example(turns, answer)

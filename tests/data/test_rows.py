@@ -78,3 +78,8 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, delimiter):
 def test_a_rows_text_is_never_taken_for_a_template():
     row = Row({"a": "{b} {0.__class__} {{", "b": 2}, Path(), 1)
     assert Template.parse("{{{a}}} {B}").fill(row) == "{{b} {0.__class__} {{} 2"
+
+
+def test_empty_cells_do_not_make_an_empty_example(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("prompt,completion,text\n,,hello there\n")
+    assert read_examples(path) == [Example("", "hello there")]

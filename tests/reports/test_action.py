@@ -61,7 +61,7 @@ def test_the_action_passes_its_inputs_on_whole_and_ends_as_the_gate_does(code, v
     assert (tmp_path / "summary").read_text() == "the report"
     arguments = json.loads((tmp_path / "gate-reports" / "gate.json").read_text())
     parsed = command.make_context("gate", arguments[1:]).params
-    assert [parsed[name] for name in ("reference", "against", "base")] == [*given.values(), None]
+    assert [*parsed["references"], parsed["against"], parsed["base"]] == [*given.values(), None]
 
 
 def test_the_gitlab_job_keeps_the_reports_that_it_writes():
