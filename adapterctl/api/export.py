@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from adapterctl import privacy
 from adapterctl.adapters import provenance
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
 from adapterctl.adapters.provenance import Training
 from adapterctl.api import bundling, expectations, inputs, selection, sources
@@ -61,6 +62,8 @@ def export_peft(
     **options: "Unpack[ModelOptions]",
 ) -> Export:
     """Write an adapter as plain LoRA, with its scales folded in and its names repaired."""
+    if Path(output).suffix == Path(peft.WEIGHTS).suffix:
+        raise UsageError(f"{output} names a file, and PEFT reads a folder. Give a folder's name.")
     with io_errors(), Workers(threads) as workers:
         preparer = Preparer(workers, trust_remote_code, **options)
         with _one("export peft", adapter, output, preparer, peft.obstacles, force) as started:
@@ -71,7 +74,10 @@ def export_peft(
                 texts[files.CONFIG] = render(source.model_config)
             texts = {name: privacy.settings_file(name, data) for name, data in texts.items()}
             if source.training or preparer.trained_on:
-                texts[provenance.OWN_FILE] = render(Training(draft.trained_on, "").as_json())
+                known = source.training or Training(None, "")
+                skips = known.skips and not preparer.trained_on
+                training = replace(known, scheme=draft.trained_on, skips=skips)
+                texts[provenance.OWN_FILE] = render(training.as_json())
             for name, content in (texts | clean.files()).items():
                 draft.stage.put(name, content)
         made = Exported(source.label, source.digest, [], ".", clean.rank, FLOAT_NAMES[clean.dtype])
@@ -88,22 +94,30 @@ def export_gguf(
     threads: int | None = None,
     **options: "Unpack[ModelOptions]",
 ) -> Export:
-    """Write a folder with a LoRA file for llama.cpp, and a Modelfile for Ollama."""
-    modelfile = gguf.modelfile(ollama_base)
+    """Write a LoRA file for llama.cpp, and a Modelfile for Ollama.
+
+    An ``output`` that ends in .gguf is that file, with the rest beside it. Any other is a folder.
+    """
+    as_file = gguf.is_file(given := Path(output).name)
+    file, prefix = (given, f"{given}.") if as_file else (gguf.FILE, "")
+    modelfile = gguf.modelfile(ollama_base, file)
     gguf.library()
     with io_errors(), Workers(threads) as workers:
         preparer = Preparer(workers, trust_remote_code, **options)
-        with _one("export gguf", adapter, output, preparer, gguf.obstacles, force) as started:
+        with _one(
+            "export gguf", adapter, output, preparer, gguf.obstacles, force, as_file
+        ) as started:
             draft, binding = started
             source = binding.adapter
             tokenizer = tokenizers.difference(draft.base, source)
             if found := plain.with_way_out(source, tokenizer.obstacles):
                 raise RefusedError(f"Can't export {source.label}.", found)
-            rank = gguf.write(draft.stage.path(gguf.FILE), binding, draft.base.config)
-            draft.stage.put(gguf.MODELFILE, modelfile)
-            draft.notes += tokenizer.notes
+            rank = gguf.write(draft.stage.path(file), binding, draft.base.config)
+            draft.stage.put(prefix + gguf.MODELFILE, modelfile)
+            draft.notes += [f"Its Modelfile is {prefix}{gguf.MODELFILE}, beside it."] * as_file
+            draft.notes += [*tokenizer.notes, *_about_prompts(source)]
             if (template := tokenizer.template) is not None:
-                draft.stage.put(name := "chat_template.jinja", template.encode())
+                draft.stage.put(name := f"{prefix}chat_template.jinja", template.encode())
                 draft.notes.append(
                     f"Its chat template is not the base's. Pass --chat-template-file {name} to "
                     "llama-server. Ollama needs it restated as a TEMPLATE."
@@ -113,7 +127,7 @@ def export_gguf(
                     f"It was trained on the base in {draft.trained_on}, which llama.cpp lacks. "
                     "For the same weights, convert the output of `adapterctl merge`."
                 )
-        made = Exported(source.label, source.digest, [], gguf.FILE, rank, "float32")
+        made = Exported(source.label, source.digest, [], file, rank, "float32")
         return _result(output, draft, [made])
 
 
@@ -125,6 +139,7 @@ def _one(
     preparer: Preparer,
     obstacles: Obstacles,
     force: bool,
+    as_file: bool = False,
 ) -> Iterator[tuple[Draft, Binding]]:
     preparer.admit(adapter := sources.read(reference, preparer.workers, preparer.ignore_fields))
     ingredient = preparer.ingredient(adapter)
@@ -133,7 +148,9 @@ def _one(
     paths = [*adapter.paths, *(ingredient.initial.paths if ingredient.initial else ())]
     needed = 2 * sum(tensor.nbytes for tensor in adapter.tensors.values())
     folder = Path(output).expanduser()
-    with exporting(command, folder, base, scheme, paths, needed, force, preparer.workers) as draft:
+    with exporting(
+        command, folder, base, scheme, paths, needed, force, preparer.workers, as_file=as_file
+    ) as draft:
         draft.include(ingredient)
         draft.notes += [*adapter.repairs, *binding.repairs]
         yield draft, binding
@@ -233,7 +250,7 @@ def _about_adapters(written: list[Written], served: list[Served]) -> Iterator[st
     shared = len({entry.chat_template for entry in served}) == 1
     about: dict[str, list[str]] = {}
     for item, entry in zip(written, served, strict=True):
-        notes = [*item.notes, *item.tokenizer.notes]
+        notes = [*item.notes, *item.tokenizer.notes, *_about_prompts(item.ingredient.adapter)]
         if entry.chat_template:
             outcome = (
                 "The server is set to use it."
@@ -244,6 +261,11 @@ def _about_adapters(written: list[Written], served: list[Served]) -> Iterator[st
         for note in notes:
             about.setdefault(note, []).append(item.candidate.label)
     yield from (f"{some(labels)}: {note}" for note, labels in about.items())
+
+
+def _about_prompts(adapter: Adapter) -> Iterator[str]:
+    if adapter.training and adapter.training.plain_prompts:
+        yield "It was trained with no chat template. Send it plain text, at /v1/completions."
 
 
 def _about_base(route: Route, is_portable: bool) -> Iterator[str]:

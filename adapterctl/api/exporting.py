@@ -12,6 +12,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.documents import Json, digest_of, digest_of_file
 from adapterctl.merging.contributions import Ingredient
+from adapterctl.outputs.loose import staged_file
 from adapterctl.outputs.receipts import AdapterRecord, BaseRecord, ExportCommand, Receipt
 from adapterctl.outputs.staging import Stage, staged
 from adapterctl.parallel import Workers
@@ -54,9 +55,12 @@ def exporting(
     needed: int,
     force: bool,
     workers: Workers,
+    *,
+    as_file: bool = False,
 ) -> Iterator[Draft]:
     """Publish what the block writes to the draft's stage, unless it raises."""
-    with staged(output, [*base.paths, *read_from], needed, force) as stage, workers.stopping():
+    staging = staged_file if as_file else staged
+    with staging(output, [*base.paths, *read_from], needed, force) as stage, workers.stopping():
         fingerprint, hub = fingerprint_of(base, workers), base.repository
         record = BaseRecord(fingerprint, *((hub.name, hub.revision) if hub else ()))
         yield (draft := Draft(stage, base, record, trained_on, inputs.held_by(base)))

@@ -23,7 +23,7 @@ def check_vllm(inquiry: Inquiry) -> Findings:
 
 def check_gguf(inquiry: Inquiry) -> Findings:
     def read(number: int, layout: Layout) -> Adapter:
-        path = inquiry.folder / gguf.FILE
+        path = inquiry.folder / next(filter(gguf.is_file, inquiry.receipt.files), gguf.FILE)
         config, tensors = gguf.read(path, layout, inquiry.base[0].config)
         return assemble(str(path), config, tensors, {}, inquiry.workers)
 

@@ -14,6 +14,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpo
 from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
 from adapterctl.merging.bases import as_trained
 from adapterctl.merging.quantised.route import Quantisation
+from adapterctl.outputs import loose
 from adapterctl.outputs.receipts import RECEIPT, Receipt, audit, read_receipt
 from adapterctl.parallel import Progress, Workers
 
@@ -68,9 +69,11 @@ def verify(
     if not given and (weights or initial_adapter):
         raise UsageError("--weights and --initial-adapter go with --adapter.")
     with io_errors(), Workers(threads, progress) as workers, ExitStack() as cleanup:
-        if not path.is_dir():
+        if not (path.is_dir() or path.is_file()):
             raise InputError(f"There is no folder {path}.")
-        receipt = read_receipt(path)
+        receipt = read_receipt(path) if path.is_dir() else loose.read_receipt(path)
+        if receipt is None and path.is_file():
+            raise InputError(f"{path} is no folder, and has no {loose.receipt_path(path).name}.")
         if receipt is None and (quick or not given):
             raise InputError(
                 f"{path} has no {RECEIPT}, so there are no digests to check.",
@@ -80,8 +83,9 @@ def verify(
             _check_digests(path, receipt, workers) if receipt else Verification(str(path), True, 0)
         )
         if result.passed and not quick and receipt and receipt.target:
+            where = path if path.is_dir() else path.parent
             found = Inquiry(
-                path, receipt, workers, cleanup, base, given, ignore_fields, trust_remote_code
+                where, receipt, workers, cleanup, base, given, ignore_fields, trust_remote_code
             )
             findings = TARGETS[receipt.target].check(found)
             result = replace(result, passed=not findings.problems, **asdict(findings))
@@ -114,7 +118,10 @@ def verify(
 
 
 def _check_digests(folder: Path, receipt: Receipt, workers: Workers) -> Verification:
-    found = audit(folder, receipt, workers, cached=False)
+    if folder.is_dir():
+        found = audit(folder, receipt, workers, cached=False)
+    else:
+        found = loose.audit(folder, receipt)
     reached = [name for name in found.extra if receipt.target or "/" not in name]
     strays = [name for name in reached if name.endswith(_LOADED_BY_NAME)]
     problems = found.faults + [f"{name} was added, and a loader would use it." for name in strays]

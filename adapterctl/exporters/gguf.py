@@ -16,7 +16,8 @@ from adapterctl.documents import Json
 from adapterctl.errors import InputError, UsageError, count, install_hint, some
 from adapterctl.exporters import plain
 
-FILE, MODELFILE = "adapter.gguf", "Modelfile"
+SUFFIX = ".gguf"
+FILE, MODELFILE = f"adapter{SUFFIX}", "Modelfile"
 DEFAULT_FROM = "./base.gguf"
 
 ARCHITECTURES = {
@@ -143,12 +144,17 @@ def read(path: Path, layout: Layout, config: Json) -> tuple[Json, dict[str, Tens
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha}, tensors
 
 
-def modelfile(source: str) -> bytes:
+def is_file(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
+
+
+def modelfile(source: str, file: str) -> bytes:
     """``source`` is the base as Ollama knows it."""
-    if not re.fullmatch(r"[\w./~][\w./:@~+-]*", source):
-        raise UsageError(
-            f"{source[:80]!r} can't follow FROM in a Modelfile.",
-            hint="Give a model's name in Ollama, or a path with no spaces or quotes.",
-        )
+    for command, text in (("FROM", source), ("ADAPTER", f"./{file}")):
+        if not re.fullmatch(r"[\w./~][\w./:@~+-]*", text):
+            raise UsageError(
+                f"{text[:80]!r} can't follow {command} in a Modelfile.",
+                hint="Give a name of letters, digits and ._-+:@~/ alone, with no spaces.",
+            )
     comment = "# FROM must be the model that the adapter was trained on."
-    return f"{comment}\nFROM {source}\nADAPTER ./{FILE}\n".encode()
+    return f"{comment}\nFROM {source}\nADAPTER ./{file}\n".encode()

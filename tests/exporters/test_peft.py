@@ -146,3 +146,17 @@ def test_verify_asks_for_a_source_that_has_moved(llama, tmp_path, out):
     assert adapterctl.verify(out, adapters=moved).passed
     with pytest.raises(adapterctl.RefusedError, match="was not made from"):
         adapterctl.verify(out, adapters=llama.train(tmp_path / "other").folder)
+
+
+def test_training_on_plain_prompts_is_not_forgotten(llama, tmp_path, out):
+    folder = llama.train(tmp_path / "adapter").folder
+    (folder / "adapterctl.json").write_text('{"trained_on": null, "plain_prompts": true}')
+    adapterctl.export_peft(folder, out)
+    for export in (adapterctl.export_vllm, adapterctl.export_gguf):
+        notes = export(out, tmp_path / export.__name__).notes
+        assert any("no chat template" in note for note in notes)
+
+
+def test_a_files_name_does_not_become_a_folder(tmp_path):
+    with pytest.raises(adapterctl.UsageError, match="reads a folder"):
+        adapterctl.export_peft("adapter", tmp_path / "clean.safetensors")

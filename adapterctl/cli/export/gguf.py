@@ -12,7 +12,7 @@ from adapterctl.cli.frame import verb
 
 @click.command("gguf")
 @options.adapter
-@options.output
+@click.option("-o", "--output", required=True, metavar="PATH", help="NAME.gguf, or else a folder.")
 @click.option(
     "--ollama-base",
     default="./base.gguf",
