@@ -71,7 +71,7 @@ def verify_server(
     with _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected):
         prover = Prover(live, live.models().base, expected)
         checks = [prover.check(name, a.name) for a in lock.adapters for name in a.names]
-        return _conclude(path, live, prover, checks)
+        return _conclude(path, lock, live, prover, checks)
 
 
 def deploy(
@@ -108,7 +108,7 @@ def deploy(
                     changes.point(name, f"{root}/{served.folder}")
                     loaded.append(name)
                 checks.append(prover.check(name, served.name))
-            check = _conclude(path, live, prover, checks)
+            check = _conclude(path, lock, live, prover, checks)
         current = versioned | stable
         for name in (unloaded := [n for n in retired if n in present and n not in current]):
             changes.remove(name)
@@ -160,9 +160,17 @@ def _opened(
         yield path, lock, server, expected
 
 
-def _conclude(folder: Path, server: Server, prover: Prover, checks: list[NameCheck]) -> ServerCheck:
+def _conclude(
+    folder: Path, lock: Lock, server: Server, prover: Prover, checks: list[NameCheck]
+) -> ServerCheck:
     problems = [check.problem for check in checks if check.problem]
-    figures = (not problems, prover.noise, list(checks), problems, prover.notes(checks))
+    notes = prover.notes(checks)
+    if own := some(served.name for served in lock.adapters if served.chat_template):
+        notes.append(
+            f"The chat template of {own} is not the base's. The probes use none, and a running "
+            "server keeps the one that it started with."
+        )
+    figures = (not problems, prover.noise, list(checks), problems, notes)
     result = ServerCheck(str(folder), server.address, *figures)
     if any(check.verdict == "refuse" for check in checks):
         raise ServerRefusedError(result)

@@ -30,8 +30,9 @@ def find(inquiry: Inquiry, lock: Lock) -> Expectations:
         if any(len(row) != sum(len(prompt) - 1 for prompt in found.prompts) for row in rows):
             raise InputError(f"{path} is damaged: it lacks log-probabilities.")
         return found
-    key = [__version__, inquiry.receipt.files]
-    if inquiry.given_base is None and (known := cache.get("probes", key)):
+    # The same weights may be given with another config.
+    key = [__version__, inquiry.receipt.files, inquiry.given_base and inquiry.base[0].config]
+    if known := cache.get("probes", key):
         return Expectations(**known)
     base = inquiry.base[0]
     found = compute(inquiry.folder, lock, base, inquiry.trust_remote_code, inquiry.workers)

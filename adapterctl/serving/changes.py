@@ -1,7 +1,7 @@
 """Change which adapters a server has loaded, all or nothing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from adapterctl.errors import AdapterctlError, InputError
 from adapterctl.serving.client import Server
@@ -12,13 +12,16 @@ class Changes:
         self._server = server
         self.before = server.models()
         self._touched: list[str] = []  # Noted first: a call that times out may yet take effect.
+        self._loading: str | None = None
 
     def point(self, name: str, path: str) -> None:
         """vLLM's load_inplace would close the gap here, but then reloads at every step."""
         if name in self.before.adapters:
             self.remove(name)
         self._touched.append(name)
+        self._loading = name
         self._server.load(name, path)
+        self._loading = None
 
     def remove(self, name: str) -> None:
         self._touched.append(name)
@@ -26,6 +29,9 @@ class Changes:
 
     def undo(self) -> list[str]:
         """Returns what could not be put back."""
+        if self._loading:  # vLLM does not list it until it is loaded, but an unload waits for that.
+            with suppress(InputError):
+                self._server.unload(self._loading)
         try:
             now = self._server.models().adapters if self._touched else {}
         except InputError as error:

@@ -39,7 +39,7 @@ class Server:
         with self._reading("a list of models"):
             cards = answer.json()["data"]
             base = next(str(card["id"]) for card in cards if not card.get("parent"))
-            return Models(base, {c["id"]: c["root"] for c in cards if c.get("parent")})
+            return Models(base, {c["id"]: str(c["root"]) for c in cards if c.get("parent")})
 
     def logprobs(self, model: str, prompts: list[list[int]]) -> list[float]:
         """Of each token but the first. One at a time: several at once can stop a CPU engine."""
@@ -64,7 +64,7 @@ class Server:
         where = f"{self.address}/v1/{route}"
         try:
             answer = self._client.request("POST" if body else "GET", where, json=body)
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             reason = self._quote(str(error) or type(error).__name__)
             raise InputError(f"Can't reach {where}: {reason}.") from None
         if answer.is_success:
@@ -117,5 +117,6 @@ def connect(url: str) -> Iterator[Server]:
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=httpx2.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
         follow_redirects=False,
+        transport=httpx2.HTTPTransport(),  # So no proxy from the environment gets the key.
     ) as client:
         yield Server(url.rstrip("/").removesuffix("/v1"), client, key)

@@ -16,6 +16,8 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
+from adapterctl.serving.changes import changing
+from adapterctl.serving.client import Models
 from adapterctl.serving.proof import Expectations, Prover
 from tests.support.files import WEIGHTS, edit_tensors
 
@@ -135,6 +137,32 @@ def test_a_failure_at_any_change_is_undone(server, bundles):
             adapterctl.deploy(new, server.url, replace=old)
 
 
+def test_a_load_that_outlives_ctrl_c_is_undone():
+    """vLLM finishes it, under a lock that other changes of that name wait for."""
+    paths, pending = {"chat": "old"}, {}
+
+    def load(name, path):
+        if path == "new":
+            pending[name] = path
+            raise KeyboardInterrupt
+        settle()
+        paths.setdefault(name, path)
+
+    def settle():
+        paths.update(pending)
+        pending.clear()
+
+    server = SimpleNamespace(
+        models=lambda: Models("base", dict(paths)),
+        load=load,
+        unload=lambda name: settle() or paths.pop(name),
+    )
+    for name in ("chat-v2", "chat"):
+        with pytest.raises(KeyboardInterrupt), changing(server) as changes:
+            changes.point(name, "new")
+        assert paths | pending == {"chat": "old"}
+
+
 def test_a_dead_adapter_never_takes_the_stable_name(server, bundles):
     old, new = bundles
     adapterctl.deploy(old, server.url)
@@ -208,6 +236,27 @@ def test_the_key_is_not_printed_and_follows_no_redirect(server, bundles, status,
     assert (done.exit_code, len(server.calls)) == (1, 1)
     assert said in done.stderr
     assert KEY not in done.output
+
+
+def test_the_key_goes_to_no_proxy(server, bundles, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)  # A proxy would be asked for the whole address.
+    monkeypatch.setenv("no_proxy", "")
+    server.fault = lambda route, body: (500, "broke")
+    with pytest.raises(adapterctl.InputError, match="answered 500"):
+        adapterctl.verify_server(bundles[0], server.url)
+    assert server.calls == [("models", None, f"Bearer {KEY}")]
+
+
+def test_a_given_base_is_run_once_and_a_template_is_noted(
+    server, llama, tmp_path, out, monkeypatch
+):
+    folder = llama.train(tmp_path / "a").folder
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    adapterctl.export_vllm(folder, out)
+    [note] = adapterctl.deploy(out, server.url, base=llama.folder).check.notes
+    assert "chat template of a-" in note
+    monkeypatch.delattr("adapterctl.api.expectations.compute")
+    assert adapterctl.verify_server(out, server.url, base=llama.folder).passed
 
 
 def test_a_password_in_the_address_is_refused_and_not_repeated(server, bundles):
