@@ -32,6 +32,7 @@ def vllm_environment():
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
+        "PYTHONDONTWRITEBYTECODE": "",  # Else each process compiles vLLM and torch anew.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # One process fewer to start.
     }  # fmt: skip
 
