@@ -7,7 +7,7 @@ from adapterctl.adapters import folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import read_document
-from adapterctl.errors import some
+from adapterctl.errors import InputError, some
 from adapterctl.merging.companions import Files, added_tokens, document, output_files
 
 _SETTINGS = folders.TOKENIZER_SETTINGS[0]
@@ -22,7 +22,11 @@ class Difference:
     @property
     def obstacles(self) -> list[str]:
         new = some(self.new_tokens)
-        return [f"Its tokenizer has tokens that the base lacks: {new}."] if new else []
+        return (
+            [f"Its tokenizer has tokens that the base lacks or numbers otherwise: {new}."]
+            if new
+            else []
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -35,19 +39,35 @@ class Difference:
 def difference(base: Checkpoint, adapter: Adapter) -> Difference:
     if not adapter.files:
         return Difference()
+    try:
+        return _compare(base, adapter)
+    except InputError as error:
+        summary = f"Can't compare the tokenizer of {adapter.label} with the base's."
+        raise InputError(summary, error.lines) from error
+
+
+def _compare(base: Checkpoint, adapter: Adapter) -> Difference:
     # No config, so no complaint about the embedding's size: any new token is refused here.
     before, after = (output_files(base, found, {})[0] for found in ([], [adapter]))
     own, end = template(after), end_token(after)
-    known = added_tokens(before)
-    if new := [token for token, n in added_tokens(after).items() if known.get(token) != n]:
-        # Naming one of the base's own tokens as padding lists it among the added ones.
-        words = dict(document(before, "tokenizer.json").get("model", {}).get("vocab") or {})
-        new = [token for token in new if token not in words]
+    # Naming one of the base's own tokens as padding lists it among the added ones.
+    known = (words := _vocabulary(before)) | added_tokens(before)
+    ids = (_vocabulary(after) if words else {}) | added_tokens(after)
+    new = [token for token, number in ids.items() if known.get(token) != number]
     return Difference(
         own if own != template(before) else None,
         end if end != end_token(before) else None,
         tuple(new),
     )
+
+
+def _vocabulary(files: Files) -> dict[str, int]:
+    match document(files, "tokenizer.json"):
+        case {"model": {"vocab": dict(ids)}}:
+            return ids
+        case {"model": {"vocab": list(pieces)}}:  # Unigram's, each with its score.
+            return {str(p[0]): n for n, p in enumerate(pieces) if isinstance(p, list) and p}
+    return {}
 
 
 def template(files: Files) -> str | None:
@@ -57,9 +77,10 @@ def template(files: Files) -> str | None:
         "chat_template"
     )
     if isinstance(found, list):
-        named = {t.get("name"): t.get("template") for t in found if isinstance(t, dict)}
+        named = {str(t.get("name")): t.get("template") for t in found if isinstance(t, dict)}
         found = named.get("default")
-    return found if isinstance(found, str) else None
+    # JSON can hold half a surrogate pair, which no file can.
+    return found.encode(errors="replace").decode() if isinstance(found, str) else None
 
 
 def end_token(files: Files) -> str | None:

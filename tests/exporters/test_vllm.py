@@ -239,10 +239,40 @@ def test_chat_templates_are_surfaced_and_new_tokens_refused(tmp_path, out):
     assert settings_of(out)["chat-template"] == f"./{templates[1]}"
     base.tokenizer.add_tokens(["<tool>"])
     base.tokenizer.save_pretrained(folders[2])
-    with pytest.raises(adapterctl.RefusedError, match="tokens that the base lacks: <tool>"):
+    with pytest.raises(adapterctl.RefusedError, match=r"the base lacks.*: <tool>"):
         adapterctl.export_vllm(folders, out, force=True)
-    with pytest.raises(adapterctl.RefusedError, match="tokens that the base lacks: <tool>"):
+    with pytest.raises(adapterctl.RefusedError, match=r"the base lacks.*: <tool>"):
         adapterctl.export_gguf(folders[2], out, force=True)
+
+
+def test_a_vocabulary_that_is_not_the_bases_is_refused(tmp_path, out):
+    folder = talker(tmp_path / "base").train(tmp_path / "adapter").folder
+    save_tokenizer(folder)
+    model = read_json(folder / "tokenizer.json")["model"]
+    *_, first, second = words = model["vocab"]
+    words[first], words[second] = words[second], words[first]
+    edit_json(folder / "tokenizer.json", model=model)
+    with pytest.raises(adapterctl.RefusedError, match="numbers otherwise"):
+        adapterctl.export_vllm(folder, out)
+
+
+def test_a_damaged_tokenizer_is_traced_to_its_adapter(fleet, out):
+    texts = ('{"chat_template": [{"name": []}]}', '{"chat_template": "\\ud800"}', "{")
+    for folder, text in zip(fleet, texts, strict=True):
+        (folder / "tokenizer_config.json").write_text(text)
+    with pytest.raises(adapterctl.InputError, match=r"(?s)1 of 3 .*tenant-2 .*not valid JSON"):
+        adapterctl.export_vllm(fleet, out)
+    assert len(adapterctl.export_vllm(fleet[:2], out).adapters) == 2
+
+
+def test_a_recipe_is_not_used_for_other_scales(fleet, out):
+    """The first pattern that matches counts, so even their order matters."""
+    patterns = [("q_proj", 2), ("0.self_attn.q_proj", 40)]
+    for folder, alpha, step in zip(fleet, (6, 6, 7), (1, -1, 1), strict=True):
+        settings = {"lora_alpha": alpha, "alpha_pattern": dict(patterns[::step])}
+        edit_json(folder / "adapter_config.json", **settings)
+    adapterctl.export_vllm(fleet, out, threads=1)
+    assert adapterctl.verify(out).passed
 
 
 def test_versions_are_chosen_by_alias_or_tag_on_one_base(llama, fleet, registry, tmp_path, out):
