@@ -26,6 +26,8 @@ TASKS = {
 
 def run(program, *arguments):
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    # An installed package has its bytecode. Without it, each process would compile the source.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     if code := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=environment):
         sys.exit(code)
 

@@ -32,7 +32,7 @@ from adapterctl.exporters import peft
 from adapterctl.parallel import Progress
 
 if TYPE_CHECKING:
-    from adapterctl.api.subjects import ModelOptions
+    from adapterctl.api.choices import ModelOptions
 
 _NOTABLE_NOISE = 0.001
 

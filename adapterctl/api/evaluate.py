@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
 from adapterctl.api.promotion import open_suite
-from adapterctl.api.subjects import ModelOptions, Opener
+from adapterctl.api.subjects import Opener
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, UsageError, io_errors

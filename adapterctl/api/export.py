@@ -28,7 +28,7 @@ from adapterctl.outputs.receipts import ExportCommand
 from adapterctl.parallel import Progress, Workers
 
 if TYPE_CHECKING:
-    from adapterctl.api.subjects import ModelOptions
+    from adapterctl.api.choices import ModelOptions
 
 
 @dataclass(frozen=True, slots=True)

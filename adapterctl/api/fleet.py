@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Unpack
 
 from adapterctl.api import clusters, inputs, selection, sources, stored
+from adapterctl.api.choices import ModelOptions
 from adapterctl.api.judging import Judge, Terms
 from adapterctl.api.promotion import open_suite
-from adapterctl.api.subjects import ModelOptions
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import AdapterctlError, InputError, UsageError, io_errors
 from adapterctl.evaluation import suites

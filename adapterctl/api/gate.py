@@ -2,9 +2,9 @@
 
 from typing import Unpack
 
+from adapterctl.api.choices import ModelOptions
 from adapterctl.api.judging import Judge, Terms
 from adapterctl.api.promotion import open_suite
-from adapterctl.api.subjects import ModelOptions
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import InconclusiveError, RefusedError, io_errors
 from adapterctl.evaluation import suites

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from adapterctl.api import sources
+from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
-from adapterctl.api.subjects import ModelOptions, Opener
+from adapterctl.api.subjects import Opener
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import UsageError
 from adapterctl.evaluation import verdicts

@@ -59,7 +59,7 @@ class Opener(Preparer):
         adapters = [ingredient.adapter for ingredient in ingredients]
         if not (self.allow_base_mismatch and self.base is not None):
             kinship.require_one_base(adapters, self.base is not None, self.workers)
-        training = kinship.training(adapters, self._flags)
+        training = kinship.training(adapters, self.flags)
         notes = [f"{adapter.label}: {repair}" for adapter in adapters for repair in adapter.repairs]
         if training and training.scheme and (silent := [a for a in adapters if not a.training]):
             labels = some(adapter.label for adapter in silent)
@@ -79,7 +79,7 @@ class Opener(Preparer):
         for adapter in adapters:
             mismatch = sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
             notes += filter(None, [mismatch])
-        trained = as_trained(base, adapters, self._flags, self.trust_remote_code)
+        trained = as_trained(base, adapters, self.flags, self.trust_remote_code)
         found = [self._contribution(trained, ingredient) for ingredient in ingredients]
         notes += [f"{by.binding.adapter.label}: {r}" for by in found for r in by.binding.repairs]
         stored = stored_at(trained.weights, trained.layout)

@@ -1,16 +1,16 @@
 """Take adapters, one at a time, to the point where an exporter can write them."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from adapterctl import hub
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
 from adapterctl.api import inputs, sources
-from adapterctl.checkpoints.bitsandbytes import Kind
-from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.api.choices import ModelChoices
+from adapterctl.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.exporters import plain
@@ -18,7 +18,7 @@ from adapterctl.merging import contributions
 from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised import route
-from adapterctl.merging.quantised.route import Quantisation, Route
+from adapterctl.merging.quantised.route import Route
 from adapterctl.parallel import Workers
 
 Value = TypeVar("Value")
@@ -26,18 +26,11 @@ Obstacles = Callable[[Adapter, Binding | None], list[str]]
 
 
 @dataclass(frozen=True)
-class Preparer:
+class Preparer(ModelChoices):
     """Whatever depends only on the base is worked out once. Any thread may call it."""
 
     workers: Workers
     trust_remote_code: bool = False
-    base: Location | None = None
-    trained_on: Kind | Literal["none"] | None = None
-    block_size: int | None = None
-    double_quant: bool | None = None
-    initial_adapter: Location | None = None
-    ignore_fields: Collection[str] = ()
-    allow_base_mismatch: bool = False
     _known: dict[Hashable, Any] = field(default_factory=dict)
     _lock: Any = field(default_factory=threading.RLock)
 
@@ -87,14 +80,10 @@ class Preparer:
                 )
         return None
 
-    @property
-    def _flags(self) -> Quantisation:
-        return Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
-
     def route(self, adapter: Adapter) -> Route:
         base = self.checkpoint(adapter)
         key = ("route", adapter.training)
-        return self.once(key, lambda: route.choose(base, [adapter], self._flags))
+        return self.once(key, lambda: route.choose(base, [adapter], self.flags))
 
     def binding(self, ingredient: Ingredient, obstacles: Obstacles) -> Binding:
         """Its updates of the original base. Raises unless the target takes them all."""
@@ -111,5 +100,5 @@ class Preparer:
         base, targets = self.checkpoint(adapter), frozenset(e.target for e in adapter.entries)
         return self.once(
             ("layout", adapter.role, adapter.training, targets),
-            lambda: as_trained(base, [adapter], self._flags, self.trust_remote_code),
+            lambda: as_trained(base, [adapter], self.flags, self.trust_remote_code),
         )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from adapterctl.api import inputs
-from adapterctl.api.subjects import ModelOptions, Opener
+from adapterctl.api.choices import ModelOptions
+from adapterctl.api.subjects import Opener
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.layout import Role
 from adapterctl.errors import InputError, UsageError, io_errors

@@ -1,15 +1,13 @@
 """Turn the arguments of `gate` and `eval` into the models that they score."""
 
 import os
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypedDict
 
 from adapterctl.adapters import checks
 from adapterctl.api import inputs, references, sources
-from adapterctl.checkpoints.bitsandbytes import Kind
+from adapterctl.api.choices import ModelChoices
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, UsageError
@@ -26,40 +24,17 @@ from adapterctl.registry.references import Reference
 _EASILY_SWAPPED = ("prod", "production")
 
 
-class ModelOptions(TypedDict, total=False):
-    """How to find the base, and take it as it was trained. They mean what they do for `merge`."""
-
-    base: Location | None
-    trained_on: Kind | Literal["none"] | None
-    block_size: int | None
-    double_quant: bool | None
-    initial_adapter: Location | None
-    ignore_fields: Collection[str]
-    allow_base_mismatch: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Opener:
+@dataclass(frozen=True)
+class Opener(ModelChoices):
     workers: Workers
     cleanup: ExitStack
-    base: Location | None = None
-    trained_on: Kind | Literal["none"] | None = None
-    block_size: int | None = None
-    double_quant: bool | None = None
-    initial_adapter: Location | None = None
-    ignore_fields: Collection[str] = ()
-    allow_base_mismatch: bool = False
-
-    @property
-    def _flags(self) -> Quantisation:
-        return Quantisation(None, False, self.trained_on, None, self.block_size, self.double_quant)
 
     def open(self, reference: Location | None) -> Subject:
         """An adapter on its base, a folder that `merge` wrote, or with no reference the base."""
         if reference is None:
             if self.base is None:
                 raise UsageError("Give an adapter, or a model with --base.")
-            return self._bare(open_checkpoint(self.base), self._flags)
+            return self._bare(open_checkpoint(self.base), self.flags)
         folder = Path(reference).expanduser()
         if not sources.in_registry(reference) and (receipt := read_merge_receipt(folder)):
             return self._merged(folder, os.fspath(reference), receipt)
@@ -95,10 +70,10 @@ class Opener:
             base = open_checkpoint(self.base)
         mismatch = sources.check_base(adapter, base, self.allow_base_mismatch, self.workers)
         ingredient = Ingredient(adapter, 1.0, initial, mismatch)
-        return self._bare(base, self._flags, ingredient).with_adapter(ingredient)
+        return self._bare(base, self.flags, ingredient).with_adapter(ingredient)
 
     def _merged(self, folder: Path, label: str, receipt: Receipt) -> Subject:
-        if self._flags != Quantisation() or self.initial_adapter is not None:
+        if self.flags != Quantisation() or self.initial_adapter is not None:
             raise UsageError(f"The receipt of {label} says how it was trained. Drop those options.")
         audit(folder, receipt, self.workers, cached=True).require_intact(
             folder, "Merge it again, so that it can be traced to its adapters."

@@ -88,7 +88,7 @@ def train(
         rows = examples.read_examples(paths[0], asked.chat)
         replayed = examples.read_examples(paths[1], asked.chat) if paths[1:] else []
         notes = _check_overlap(rows, replayed, gates)
-        subject = _open_base(Opener(workers, cleanup, base), asked)
+        subject = _open_base(Opener(workers, cleanup, base=base), asked)
         digests = {"data": examples.digest(rows), "replay": replayed and examples.digest(replayed)}
 
         with staged(folder, [*subject.checkpoint.paths, *paths], 0, force) as stage:
