@@ -1,6 +1,6 @@
 """The ``export onnx`` verb, and what `inspect` and `verify` say of it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -76,6 +76,7 @@ def export_onnx(
     ignore_fields: Collection[str] = (),
     threads: int | None = None,
     progress: Progress | None = None,
+    on_step: Callable[[str], None] | None = None,
 ) -> OnnxExport:
     """Write an adapter merged into its base as ONNX, or one graph that adapters swap into.
 
@@ -85,6 +86,7 @@ def export_onnx(
     given, folder = inputs.as_list(adapters), Path(output).expanduser()
     kind = _check_options(given, swappable, dtype, quantize)
     flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
+    announce = on_step or (lambda _: None)
     obstacles.require_libraries()
     with io_errors(), Workers(threads, progress) as workers:
         ingredients: list[Ingredient] = []
@@ -93,6 +95,7 @@ def export_onnx(
                 given, None, initial_adapter, base, ignore_fields, workers, allow_base_mismatch
             )
         job = _plan(checkpoint, ingredients, flags, kind, quantize, swappable, workers)
+        measure = _prepare_check(job, threads) if verify else None
         scheme = job.plans[0].trained.route.trained_on
         paths = [p for i in ingredients for a in (i.adapter, i.initial) if a for p in a.paths]
         with exporting(
@@ -100,8 +103,11 @@ def export_onnx(
         ) as draft:
             for ingredient in ingredients:
                 draft.include(ingredient)
-            written = folders.write(job, draft.stage, workers)
-            found = _measure(draft.stage.folder, job, threads) if verify else []
+            written = folders.write(job, draft.stage, workers, announce)
+            found = []
+            if measure:
+                announce("Verifying it against PyTorch.")
+                found = measure(draft.stage.folder)
             if problems := _problems(job, found):
                 raise RefusedError(f"Did not write {folder}: it failed verification.", problems)
             result = _result(folder, job, written, found)
@@ -168,11 +174,14 @@ def _plan(
     return folders.plan(trained, ingredients, dtype, BITS.get(quantize or ""), swappable, workers)
 
 
-def _measure(folder: Path, job: folders.Job, threads: int | None) -> list["Parity"]:
-    from adapterctl.exporters.onnx.checking import check
+def _prepare_check(job: folders.Job, threads: int | None) -> Callable[[Path], list["Parity"]]:
+    """Refuses at once, and not after the export, if the model would not fit in memory."""
+    from adapterctl.exporters.onnx import checking, expecting
+    from adapterctl.runtime import loading
 
     each = [references.reference_for(p.trained, list(p.ingredients), False) for p in job.plans]
-    return check(folder, job, each, threads or 0)
+    loading.require_memory(each[0], expecting.WAY_OUT)
+    return lambda folder: checking.check(folder, job, each, threads or 0)
 
 
 def _problems(job: folders.Job, found: list["Parity"]) -> list[str]:
@@ -225,6 +234,6 @@ def check(inquiry: Inquiry) -> Findings:
     ingredients = list(inquiry.ingredients())
     job = _plan(base, ingredients, flags, _DTYPES[dtype], quantize, swappable, inquiry.workers)
     job = replace(job, names=receipt.results.get("names", job.names))
-    found = _measure(inquiry.folder, job, None)
+    found = _prepare_check(job, None)(inquiry.folder)
     worst = max(found, key=lambda parity: parity.distance or 0)
     return Findings(worst.strength, worst.distance, problems=_problems(job, found))

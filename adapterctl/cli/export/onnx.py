@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import click
 
 import adapterctl
 from adapterctl.cli import completion, options
-from adapterctl.cli.frame import figure, progress_bar, table, verb
+from adapterctl.cli.frame import figure, progress_bar, say, table, verb
 
 
 def _render(result: adapterctl.OnnxExport) -> Iterator[str]:
@@ -31,6 +32,11 @@ def _render(result: adapterctl.OnnxExport) -> Iterator[str]:
             ]
         )
     yield from result.notes
+
+
+def _announce(line: str) -> None:
+    if sys.stderr.isatty():
+        say(line, err=True)
 
 
 @click.command("onnx")
@@ -57,4 +63,6 @@ def command(no_verify: bool, **arguments: Any) -> adapterctl.OnnxExport:
     attached adapter before it is published.
     """
     with progress_bar("Writing") as progress:
-        return adapterctl.export_onnx(verify=not no_verify, progress=progress, **arguments)
+        return adapterctl.export_onnx(
+            verify=not no_verify, progress=progress, on_step=_announce, **arguments
+        )

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections import defaultdict
 from typing import Any
 
 import onnx_ir as ir
@@ -34,9 +35,6 @@ FAMILIES = {
 }
 """The builder's class for each. A test holds every one to transformers' logits."""
 
-_VARYING_ROPE = {"dynamic": "hunyuan_v1_dense", "longrope": "phi3"}
-"""Rotations that change with the text's length, and the one family whose builder has each."""
-
 _OPTIONS = {"shared_embeddings": False, "windowed_kv_cache": False, "hf_token": False}
 _HEAD_MULTIPLE = 16  # GroupQueryAttention rotates no other size of head.
 _OPSET = 23  # The first with RMSNormalization.
@@ -50,11 +48,16 @@ def takes(model: Any) -> bool:
     sizes = (head, int(head * rope.get("partial_rotary_factor", 1)))
     return not (
         any(size % _HEAD_MULTIPLE for size in sizes)
-        or _VARYING_ROPE.get(rope.get("rope_type"), config.model_type) != config.model_type
+        or (_is_longrope(config) and config.model_type != "phi3")
         or getattr(config, "clip_qkv", None)
         or getattr(config, "qk_layernorm", False)
         or getattr(config, "use_bidirectional_attention", False)
     )
+
+
+def _is_longrope(config: Any) -> bool:
+    """Whether long texts get other rotations, which only Phi-3's builder can switch to."""
+    return bool(config.rope_parameters.get("rope_type") == "longrope")
 
 
 def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
@@ -80,6 +83,9 @@ def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
 def _config(model: Any) -> Any:
     """The model's, saying in the builder's terms what the builder would otherwise miss."""
     config = copy.deepcopy(model.config)
+    # The builder would obey another family's setting, such as a window, that transformers ignores.
+    for name in vars(config).keys() - vars(type(config)()).keys() - {"head_dim"}:
+        delattr(config, name)
     if getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None):
         config.layer_types = ["sliding_attention"] * config.num_hidden_layers
     for name in ("layer_norm_eps", "norm_eps"):  # Phi's and Nemotron's.
@@ -95,8 +101,7 @@ def _builder(model: Any) -> Any:
         from onnxruntime_genai.models import builders
 
     config = model.config
-    rope = config.rope_parameters.get("rope_type")
-    name = "Phi3MiniLongRoPEModel" if rope == "longrope" else FAMILIES[type(model).__name__]
+    name = "Phi3MiniLongRoPEModel" if _is_longrope(config) else FAMILIES[type(model).__name__]
     layer_kinds = iter(("full_attention", "sliding_attention"))  # As Gemma 3's class asks.
 
     class Builder(getattr(builders, name)):  # type: ignore[misc]
@@ -114,18 +119,18 @@ def _builder(model: Any) -> Any:
         def resolve_special_token_ids(self, *_: Any) -> tuple[None, None, None]:
             return None, None, None  # An adapter may bring its own, so each export fills them in.
 
-    class WithOwnRotations(Builder):
-        """The builder ignores some kinds of RoPE scaling, and its YaRN is not transformers'."""
+        # The builder ignores some kinds of RoPE scaling, and its YaRN and LongRoPE are not
+        # transformers'. So the model itself makes each table of rotations.
 
         def make_rope_init(self, config: Any) -> None:
-            pass
+            self.rope_attrs["multi_cache"] = defaultdict(int)  # Read for LongRoPE, and not used.
 
         def make_rotary_embedding_caches_from_scratch(self) -> Any:
-            positions = torch.arange(self.context_length)[None]
+            positions = torch.arange(self.rope_attrs["cache_length"])[None]
             kind = [next(layer_kinds)] if config.model_type == "gemma3_text" else []
             return model.model.rotary_emb(torch.zeros(()), positions, *kind)
 
-    return Builder if rope in _VARYING_ROPE else WithOwnRotations
+    return Builder
 
 
 def _standardise(model: ir.Model, head_size: int) -> None:

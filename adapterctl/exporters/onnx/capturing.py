@@ -14,9 +14,15 @@ from adapterctl.exporters.onnx.templates import MODEL, Template
 
 
 def capture(source: Source, dtype: str) -> Template:
-    chatter = contextlib.redirect_stdout(io.StringIO())
+    chatter = io.StringIO()  # The builder prints each layer, and torch any graph that it gives up.
     try:
-        with quietly(), chatter, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with (
+            quietly(),
+            contextlib.redirect_stdout(chatter),
+            contextlib.redirect_stderr(chatter),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+        ):
             return _capture(source, dtype)
     except (AdapterctlError, MemoryError, OSError):
         raise

@@ -15,7 +15,6 @@ from adapterctl.exporters.onnx.expecting import Expected, Rounded, expect
 from adapterctl.exporters.onnx.folders import Job
 from adapterctl.exporters.onnx.recipes import Array
 from adapterctl.exporters.onnx.running import Arrays, Runner, read_graphs
-from adapterctl.runtime import loading
 from adapterctl.runtime.loading import Reference
 
 _TOLERANCE = {"F32": 1e-3, "F16": 2e-2}
@@ -37,7 +36,6 @@ def check(folder: Path, job: Job, references: Sequence[Reference], threads: int)
     names: list[str | None] = list(job.names) if job.swappable and job.names else [None]
     if job.swappable and job.names and not job.base.blank:
         names, references = [*names, None], [*references, replace(references[0], attachments=[])]
-    loading.require_memory(references[0], "--no-verify exports without running the model.")
     graphs = read_graphs(folder)
     first = next(iter(graphs.values()))
     quantised = " ".join(

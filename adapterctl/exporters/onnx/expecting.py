@@ -21,6 +21,8 @@ from adapterctl.runtime import loading, probes
 from adapterctl.runtime.attaching import attach
 from adapterctl.runtime.loading import Reference
 
+WAY_OUT = "--no-verify exports without running the model."
+
 _ROWS = 3
 _LENGTHS = (24, 17, 11)  # Unequal, so that a batch has padding. None is a length that was traced.
 _SAMPLES = 6000
@@ -54,7 +56,7 @@ def expect(
     reference: Reference, graph: onnx.GraphProto, padding: int | None, rounded: Rounded | None
 ) -> Expected:
     """``graph`` is the one that takes the model's inputs."""
-    with loading.inference("--no-verify exports without running the model."):
+    with loading.inference(WAY_OUT):
         model, _ = loading.load_base(reference)
         model.set_attn_implementation("eager")  # The others leave out Gemma 2's cap on scores.
         if padding is not None:  # A decoder's classifier may have got it from the adapter.

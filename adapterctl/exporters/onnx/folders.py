@@ -1,17 +1,15 @@
 """Plan an ONNX folder, with every refusal that headers allow, and write it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from adapterctl.checkpoints import files
 from adapterctl.checkpoints.tensors import BITS
-from adapterctl.documents import render
 from adapterctl.errors import InputError, RefusedError, some
-from adapterctl.exporters.onnx import genai, obstacles, swapping, templates, writing
+from adapterctl.exporters.onnx import accompanying, obstacles, swapping, templates, writing
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import Edits, Template
-from adapterctl.merging import choice, companions
+from adapterctl.merging import choice
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.plan import MergePlan, plan_merge
@@ -76,7 +74,7 @@ def plan(
 
 
 def _misfits(plans: list[MergePlan], adapted: list[Source]) -> list[str]:
-    """One graph has one shape for each weight."""
+    """One graph has one shape for each weight, and one padding token."""
     problems, shapes = [], adapted[0].shapes
     first = plans[0].ingredients[0].adapter.label
     for each, source in zip(plans, adapted, strict=True):
@@ -88,12 +86,14 @@ def _misfits(plans: list[MergePlan], adapted: list[Source]) -> list[str]:
             problems.append(f"{label} resizes {grown[0]}. Export it merged, without --swappable.")
         elif other := [name for name in sorted(own | shapes) if own.get(name) != shapes.get(name)]:
             problems.append(f"{label} and {first} differ in the shape of {other[0]}. Export each.")
+        elif source.config.get("pad_token_id") != adapted[0].config.get("pad_token_id"):
+            problems.append(f"{label} and {first} pad with different tokens. Export each.")
     return problems
 
 
-def write(job: Job, stage: Stage, workers: Workers) -> Written:
+def write(job: Job, stage: Stage, workers: Workers, announce: Callable[[str], None]) -> Written:
     source = job.stored
-    traced, cached = templates.traced(source, job.dtype)
+    traced, cached = templates.traced(source, job.dtype, announce)
     inputs: set[str] = set()
     for adapted in job.adapted if job.swappable else ():
         for graph in traced.graphs.values():
@@ -102,7 +102,10 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     template = templates.edited(traced, source, job.dtype, edits)
     for name, graph in template.graphs.items():
         stage.put(name, graph.model)
-    notes = _write_companions(job, template, stage)
+    by_name = zip(job.names or [""], zip(job.plans, job.adapted, strict=True), strict=True)
+    files, notes = accompanying.gather(dict(by_name), template.genai, job.swappable)
+    for name, content in files.items():
+        stage.put(name, content)
     merger = writing.Merger(source, _dither(job, workers))
     writing.write(merger, template.recipes, stage, workers)
     adapter_files = [
@@ -122,25 +125,3 @@ def _dither(job: Job, workers: Workers) -> list[str]:
         return []
     merge, rounding, _ = choice.settle(job.plans[0], "auto", workers)
     return [each.adapter.digest for each in merge.ingredients] if rounding == "unbiased" else []
-
-
-def _write_companions(job: Job, template: Template, stage: Stage) -> list[str]:
-    def own(merge: MergePlan) -> companions.Files:
-        return {name: content for name, content in merge.files.items() if name != files.CONFIG}
-
-    first, config = job.plans[0], job.stored.config
-    shared, notes = own(first), []
-    if any(own(other) != shared for other in job.plans):
-        shared = companions.output_files(first.base, [], config)[0]
-        notes.append(
-            "The adapters' tokenizers or chat templates differ. The folder has the base's."
-        )
-    shared[files.CONFIG] = render(config)
-    shared.pop(genai.CONFIG, None)
-    if template.genai:
-        shared[genai.CONFIG] = render(
-            genai.completed(template.genai, config, shared, job.swappable)
-        )
-    for name, content in shared.items():
-        stage.put(name, content)
-    return notes

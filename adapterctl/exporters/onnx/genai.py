@@ -1,6 +1,7 @@
 """genai_config.json: what the graph decides, with the tokens and settings of this export."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from adapterctl.documents import Json
@@ -39,16 +40,17 @@ def for_traced(config: Any, layers: int, heads: int, head_size: int) -> Json | N
     return {"model": model | {"decoder": decoder}, "search": search}
 
 
-def completed(fixed: Json, config: Json, files: companions.Files, swappable: bool) -> Json:
-    result = copy.deepcopy(fixed)
-    given = companions.document(files, "generation_config.json")
-    given = {key: value for found in (config, given) for key, value in _set(found).items()}
-    ends = given.get("eos_token_id", [])
-    ends = [*(ends if isinstance(ends, list) else [ends])]
+def completed(
+    fixed: Json,
+    config: Json,
+    files: companions.Files,
+    apart: Iterable[companions.Files],
+    swappable: bool,
+) -> Json:
+    """``apart`` has the files of adapters that bring their own. Their end tokens stop it too."""
+    result, given = copy.deepcopy(fixed), _settings(config, files)
     tokens = companions.added_tokens(files)
-    # A chat model ends its turn with the tokenizer's end token, which configs often leave out.
-    if (turn := tokens.get(companions.special_token(files, "eos_token"))) not in (None, *ends):
-        ends.append(turn)
+    ends = list(dict.fromkeys(end for each in (files, *apart) for end in _ends(config, each)))
     result["model"] |= {
         "bos_token_id": given.get("bos_token_id"),
         "eos_token_id": ends or None,
@@ -59,6 +61,18 @@ def completed(fixed: Json, config: Json, files: companions.Files, swappable: boo
     if swappable:  # ONNX Runtime would print a warning for each optional input.
         result["model"]["decoder"]["session_options"]["log_severity_level"] = _ERRORS_ONLY
     return {name: _set(section) for name, section in result.items()}
+
+
+def _settings(config: Json, files: companions.Files) -> Json:
+    return _set(config) | _set(companions.document(files, "generation_config.json"))
+
+
+def _ends(config: Json, files: companions.Files) -> list[int]:
+    given = _settings(config, files).get("eos_token_id")
+    # A chat model ends its turn with the tokenizer's end token, which configs often leave out.
+    turn = companions.added_tokens(files).get(companions.special_token(files, "eos_token"))
+    listed = given if isinstance(given, list) else [given]
+    return [end for end in (*listed, turn) if end is not None]
 
 
 def _set(values: Json) -> Json:

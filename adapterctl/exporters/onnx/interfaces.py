@@ -69,7 +69,9 @@ def _encoder(model: Any, module: Any, image_size: list[int] | None) -> Interface
     def call(inputs: Tensors) -> Tensors:
         output = module(**inputs, **options)
         found = {name: value for name, value in output.items() if torch.is_tensor(value)}
-        return {"logits": found["logits"]} if "logits" in found else found
+        if "logits" in found:  # A detector's boxes stay.
+            return {name: t for name, t in found.items() if not name.endswith("hidden_state")}
+        return found
 
     return Interface(call, examples, dict.fromkeys(examples, axes))
 

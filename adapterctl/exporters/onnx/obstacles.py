@@ -32,6 +32,8 @@ def of_base(base: TrainedBase) -> list[str]:
         reason = f"{layout.architecture} joins text with images or sound"
     elif others := set(config.get("layer_types") or ()) - _ATTENTION:
         reason = f"{layout.architecture} has {some(sorted(others))} layers, with no KV cache"
+    elif config.get("attention_type") == "block_sparse":  # A trace would keep the short texts' way.
+        reason = f"{layout.architecture} attends in another way once a text is long"
     elif odd := [name for name, place in layout.places.items() if place.unsupported]:
         reason = f"{layout.architecture} rearranges {some(odd, 1)} on loading"
     else:

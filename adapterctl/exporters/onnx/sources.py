@@ -37,10 +37,9 @@ class Source:
         config, notes = plan.config | {"architectures": [layout.architecture]}, []
         if "SequenceClassification" in layout.architecture and config.get("pad_token_id") is None:
             end = config.get("eos_token_id")
-            config["pad_token_id"] = end[0] if isinstance(end, list) else end
-            notes.append(
-                f"It names no padding token, so pad with {config['pad_token_id']}, its end."
-            )
+            if (end := next(iter(end), None) if isinstance(end, list) else end) is not None:
+                config["pad_token_id"] = end
+                notes.append(f"The model names no padding token. Pad with its end token, {end}.")
         steps = _by_parameter(plan.steps.values(), layout, plan.prefix, config)
         return cls(layout.architecture, config, steps, _image_size(plan.files), notes=notes)
 

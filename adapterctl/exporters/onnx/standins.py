@@ -39,6 +39,9 @@ def build(source: Source, dtype: str) -> Any:
         if shapes.get(name) != tensor.shape and (name in shapes or tensor.requires_grad)
     ]:
         raise InputError(f"{source.architecture} needs {some(lacking)}, in its config's shapes.")
+    # What no checkpoint holds, such as Marian's table of positions, is made as on loading.
+    for path in dict.fromkeys(name.rpartition(".")[0] for name in state if name not in shapes):
+        model._init_weights(model.get_submodule(path))
     wide = set(model._keep_in_fp32_modules or ())
     for name in (name for name in state if name in shapes):
         values = _made_up(shapes[name], "F32" if wide & set(name.split(".")) else dtype, random)

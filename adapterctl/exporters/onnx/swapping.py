@@ -1,5 +1,6 @@
 """Write an adapter as the inputs that a swappable graph takes."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from adapterctl import hub
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.errors import InputError
 from adapterctl.exporters.onnx import arranging
@@ -15,12 +17,12 @@ from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Graph, Template
 from adapterctl.exporters.onnx.writing import Merger
 
+FOLDER = "adapters"
+
 
 def names_for(adapters: Sequence[Adapter]) -> list[str]:
     """A name for each that is safe in a path, and its own even where case is ignored."""
-    paths = [Path(adapter.label.partition("@")[0]).absolute() for adapter in adapters]
-    folders = [path.parent if path.is_file() else path for path in paths]
-    labels = [a.version or folder.name for a, folder in zip(adapters, folders, strict=True)]
+    labels = [adapter.version or _last_name(adapter.label) for adapter in adapters]
     names = [re.sub(r"[^A-Za-z0-9_]+", "-", label).strip("-")[:64] or "adapter" for label in labels]
     uses = Counter(name.lower() for name in names)
     return [
@@ -29,10 +31,17 @@ def names_for(adapters: Sequence[Adapter]) -> list[str]:
     ]
 
 
+def _last_name(label: str) -> str:
+    if label.startswith(hub.SCHEME):
+        return label.partition("@")[0].rpartition("/")[2]
+    path = Path(os.path.abspath(label))  # noqa: PTH100  It follows "..", and no link.
+    return (path.parent if path.is_file() else path).name
+
+
 def file_name(name: str, graph: str) -> str:
     """ONNX Runtime refuses a tensor that the graph lacks, so each of a pair has its own file."""
     role = "" if graph == MODEL else "." + graph.removesuffix("_model.onnx")
-    return f"adapters/{name}{role}.onnx_adapter"
+    return f"{FOLDER}/{name}{role}.onnx_adapter"
 
 
 def factor_names(weight: str) -> tuple[str, str]:

@@ -52,10 +52,11 @@ class Edits:
     inputs: list[str] = field(default_factory=list)  # Weights that an adapter file may replace.
 
 
-def traced(source: Source, dtype: str) -> tuple[Template, bool]:
+def traced(source: Source, dtype: str, announce: Callable[[str], None]) -> tuple[Template, bool]:
     """The model's graphs, and whether the cache had them."""
 
     def trace() -> Template:
+        announce(f"Tracing {source.architecture}. This is done once, and can take a minute.")
         from adapterctl.exporters.onnx import capturing
 
         return capturing.capture(source, dtype)
