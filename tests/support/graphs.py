@@ -60,7 +60,9 @@ def generator(model, adapters=None, active=None):
 
 
 def genai_model(folder):
-    return onnxruntime_genai.Model(str(folder))
+    config = onnxruntime_genai.Config(str(folder))
+    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
+    return onnxruntime_genai.Model(config)
 
 
 def genai_adapters(model):

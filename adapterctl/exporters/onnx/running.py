@@ -54,6 +54,7 @@ class Runner:
         self._options: dict[str, Any] = {}
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level, settings.intra_op_num_threads = _SILENT, threads
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         location = "session.model_external_initializers_file_folder_path"
         settings.add_session_config_entry(location, str(folder))
         self._sessions = {}

@@ -1,6 +1,8 @@
 """The families that go through onnxruntime-genai's builder."""
 
 import json
+import shutil
+import tempfile
 
 import numpy as np
 import onnx
@@ -8,12 +10,14 @@ import peft
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
 import adapterctl
+from adapterctl.cli.group import verbs
 from adapterctl.exporters.onnx.building import FAMILIES
 from tests.support import graphs
 from tests.support.conformance import Conformance
-from tests.support.files import edit_json, read_json, run_cli
+from tests.support.files import ROOT, contents, edit_json, read_json
 from tests.support.graphs import BUILT, gap
 from tests.support.zoo import IDS, Tiny
 
@@ -36,13 +40,16 @@ PECULIAR = {
     },
     "GraniteForCausalLM": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5},
     "HunYuanDenseV1ForCausalLM": rope("dynamic", alpha=1000.0, factor=1.0),
-    "LlamaForCausalLM": rope("linear", factor=4.0) | {"attention_bias": True, "mlp_bias": True},
+    "LlamaForCausalLM": rope("linear", factor=4.0)
+    | {"attention_bias": True, "mlp_bias": True}
+    | WINDOW,  # Which transformers ignores, in this family.
     "MistralForCausalLM": WINDOW,
     "NemotronForCausalLM": {"head_dim": 32},
     "PhiForCausalLM": {"head_dim": 32, "hidden_size": 128},
-    "Phi3ForCausalLM": {"original_max_position_embeddings": 32}
-    | rope("longrope", type="longrope", short_factor=[1.5] * 8, long_factor=[3.0] * 8),
+    "Phi3ForCausalLM": {"original_max_position_embeddings": 16}
+    | rope("longrope", attention_factor=1.5, short_factor=[1.5] * 8, long_factor=[3.0] * 8),
     "Qwen2ForCausalLM": rope("yarn", factor=4.0, original_max_position_embeddings=16),
+    "Qwen3ForCausalLM": rope("dynamic", factor=2.0),
     "SmolLM3ForCausalLM": {"no_rope_layers": [1, 0]},
 }
 
@@ -73,6 +80,8 @@ def test_each_family_gives_the_attached_logits(family, tmp_path, out):
         gap(graphs.generator(graphs.genai_model(out)).get_logits(), trained.logits[:, -1:]) < 2e-5
     )
     assert gap(base.logits(base.load()), trained.logits) > 1e-2
+    short = IDS[:, :8]  # LongRoPE rotates this in one way, and all of it in another.
+    assert gap(graphs.logits(out, input_ids=short), model(short).logits.detach()) < 2e-5
 
 
 def test_genai_generates_what_the_attached_adapter_does(built, trained, out):
@@ -164,13 +173,27 @@ def test_whatever_merges_is_exported(built, settings, tmp_path, out):
     assert gap(graphs.logits(out), trained.logits) < 1e-4
 
 
+def test_of_a_bases_other_files_only_its_licence_is_published(built, trained, tmp_path, out):
+    base = shutil.copytree(built.folder, tmp_path / "base")
+    (base / "runs").mkdir()
+    for name in ("LICENSE", "train.jsonl", "secrets.yaml", "runs/vocab.txt"):
+        (base / name).write_text("mine")
+    adapterctl.export_onnx(trained.folder, out, base=base, verify=False)
+    found = {name: (out / name).read_bytes() for name in contents(out)}
+    assert [name for name, data in found.items() if data == b"mine"] == ["LICENSE"]
+    for path in (tmp_path.parent, ROOT, tempfile.gettempdir()):
+        assert f"{path}/".encode() not in b"".join(found.values())
+
+
 def test_the_command_prints_its_result_and_nothing_else(trained, out):
-    adapterctl.export_onnx(trained.folder, out, verify=False)
-    edit_json(out / "config.json", edited=True)
-    assert run_cli("export", "onnx", trained.folder, "-o", out, "--force").returncode == 1
-    arguments = ("export", "onnx", trained.folder, "-o", out.with_name("other"), "--no-verify")
-    done = run_cli(*arguments)
-    assert ("from the cache" in done.stdout, done.stderr) == (True, "")
-    printed = json.loads(run_cli(*arguments, "--force", "--json").stdout)
+    def run(*options):
+        arguments = ["export", "onnx", str(trained.folder), "-o", str(out), *options]
+        return CliRunner().invoke(verbs, arguments, catch_exceptions=False)
+
+    printed = json.loads(run("--no-verify", "--json").stdout)
     assert (printed["graphs"], printed["verified"]) == (["model.onnx"], False)
-    assert graphs.logits(out.with_name("other")).shape[:2] == IDS.shape
+    done = run("--force")
+    assert ("from the cache" in done.stdout, "within" in done.stdout) == (True, True)
+    assert done.stderr == ""
+    edit_json(out / "config.json", edited=True)
+    assert run("--force").exit_code == 1

@@ -3,11 +3,14 @@
 import shutil
 
 import peft
+import psutil
 import pytest
+import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import templates
 from tests.support.files import edit_json, edit_tensors
+from tests.support.zoo import Tiny
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +28,29 @@ def test_an_architecture_with_no_graph(tiny, family, reason, tmp_path, out):
     with pytest.raises(adapterctl.InputError, match=reason):
         adapterctl.export_onnx(adapter, out)
     assert reason in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
+
+
+def test_attention_that_changes_with_length(tmp_path, out):
+    base = Tiny("bert", tmp_path / "base", model_class="BigBirdForMaskedLM")
+    with pytest.raises(adapterctl.InputError, match="once a text is long"):
+        adapterctl.export_onnx(base.folder, out)
+
+
+def test_too_little_memory_to_verify(trained, monkeypatch, out):
+    memory = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(adapterctl.InputError, match="--no-verify"):
+        adapterctl.export_onnx(trained.folder, out)
+
+
+def test_classifiers_that_pad_with_different_tokens(built, tmp_path, out):
+    for padding in (3, 4):
+        kind = transformers.LlamaForSequenceClassification
+        model = built.load(model_class=kind, pad_token_id=padding)
+        run = built.train(tmp_path / str(padding), model=model, task_type="SEQ_CLS", seed=padding)
+        model.config.save_pretrained(run.folder)
+    with pytest.raises(adapterctl.InputError, match="pad with different tokens"):
+        adapterctl.export_onnx([tmp_path / "3", tmp_path / "4"], out, swappable=True)
 
 
 def test_an_unknown_architecture(matrices, adapter, out):

@@ -1,10 +1,11 @@
 import shutil
 
 import pytest
+from transformers import AutoTokenizer
 
 import adapterctl
 from tests.support import graphs
-from tests.support.files import contents
+from tests.support.files import contents, read_json
 from tests.support.graphs import BUILT, gap
 from tests.support.zoo import Tiny
 
@@ -53,8 +54,19 @@ def test_a_fused_layer_that_the_graph_splits_gets_its_share_of_the_factors(tmp_p
     assert gap(graphs.logits(out, adapter="adapters/run.onnx_adapter"), trained.logits) < 1e-5
 
 
+def test_an_adapter_with_its_own_tokenizer_keeps_it(built, runs, tmp_path, out):
+    chat = shutil.copytree(runs["patterns"].folder, tmp_path / "chat")
+    tokenizer = AutoTokenizer.from_pretrained(built.folder, eos_token="?", chat_template="mine")
+    tokenizer.save_pretrained(chat)
+    adapterctl.export_onnx([chat, runs["support"].folder], out, swappable=True, verify=False)
+    own, shared = (AutoTokenizer.from_pretrained(f) for f in (out / "adapters/chat", out))
+    assert (own.chat_template, own.eos_token, shared.eos_token) == ("mine", "?", "</s>")
+    assert read_json(out / "genai_config.json")["model"]["eos_token_id"] == [2, 3]
+    assert not (out / "adapters/support").exists()
+
+
 def test_names_are_safe_and_apart(runs, tmp_path, out):
-    folders = [tmp_path / "a/final", tmp_path / "b/Final", tmp_path / "$(rm) .. ü"]
+    folders = [tmp_path / "a/final", tmp_path / "b/Final", tmp_path / "me@work/$(rm) .. ü"]
     for run, folder in zip(runs.values(), folders, strict=True):
         shutil.copytree(run.folder, folder)
     first, second, third = adapterctl.export_onnx(

@@ -43,9 +43,12 @@ def test_zero_biases_and_equal_norms_are_there_for_the_next_adapter(tmp_path, ou
     base = Tiny("qwen2", tmp_path / "base", intermediate_size=48, **BUILT)
     edit_tensors(base.folder / "model.safetensors", as_new)
     first = base.train(tmp_path / "first").folder
-    assert not adapterctl.export_onnx(first, tmp_path / "graph", verify=False).cached
+    said = []
+    options = {"verify": False, "on_step": said.append}
+    assert not adapterctl.export_onnx(first, tmp_path / "graph", **options).cached
     second = base.train(tmp_path / "second", bias="all", modules_to_save=["input_layernorm"])
-    assert adapterctl.export_onnx(second.folder, out, verify=False).cached
+    assert adapterctl.export_onnx(second.folder, out, **options).cached
+    assert [line.partition(".")[0] for line in said] == ["Tracing Qwen2ForCausalLM"]
     assert gap(graphs.logits(out), second.logits) < 1e-5
 
 

@@ -1,12 +1,15 @@
 """The families that go through torch.onnx. Each is traced once, and then comes from the cache."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import transformers
+from torch.onnx._internal.exporter import _registration
 
 import adapterctl
+from adapterctl.exporters.onnx import interfaces, standins
 from tests.support import graphs
 from tests.support.files import ROOT
 from tests.support.graphs import gap
@@ -20,6 +23,15 @@ ONE_LAYER = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _operators_listed_once():
+    """torch.onnx would compile its library of operators again for each graph."""
+    module = _registration.onnxscript_apis
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "get_torchlib_ops", functools.cache(module.get_torchlib_ops))
+        yield
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return functools.cache(
@@ -30,7 +42,10 @@ def small(tmp_path_factory):
 def classifier(base, folder, labels=3, **settings):
     model = base.load(model_class=transformers.RobertaForSequenceClassification, num_labels=labels)
     targets = ["query", "value"]
-    return base.train(folder, model=model, task_type="SEQ_CLS", target_modules=targets, **settings)
+    run = base.train(folder, model=model, task_type="SEQ_CLS", target_modules=targets, **settings)
+    model.config.id2label = {index: f"{folder.name}{index}" for index in range(labels)}
+    model.config.save_pretrained(folder)
+    return run
 
 
 def test_gpt2_decodes_from_its_cache_and_in_genai(small, tmp_path, out):
@@ -78,9 +93,30 @@ def test_classifiers_swap_their_heads_and_biases_too(small, tmp_path, out):
     adapterctl.export_onnx([run.folder for run in runs.values()], out, swappable=True)
     for name, run in runs.items():
         assert gap(graphs.logits(out, adapter=f"adapters/{name}.onnx_adapter"), run.logits) < 1e-6
+        assert (
+            transformers.AutoConfig.from_pretrained(out / "adapters" / name).id2label[2]
+            == f"{name}2"
+        )
+    assert transformers.AutoConfig.from_pretrained(out).id2label[2] == "LABEL_2"
     other = classifier(base, tmp_path / "c", labels=4)
     with pytest.raises(adapterctl.InputError, match="differ in the shape of classifier"):
         adapterctl.export_onnx([runs["a"].folder, other.folder], tmp_path / "no", swappable=True)
+
+
+def test_a_table_that_no_checkpoint_holds_is_worked_out(tmp_path):
+    base = Tiny("whisper", tmp_path, model_class="MarianMTModel", max_position_embeddings=16)
+    loaded, name = base.load(), "model.encoder.embed_positions.weight"
+    shapes = {n: t.shape for n, t in loaded.state_dict().items() if "embed_positions" not in n}
+    config = loaded.config.to_dict()
+    source = SimpleNamespace(architecture="MarianMTModel", config=config, shapes=shapes)
+    assert standins.build(source, "F32").get_parameter(name).equal(loaded.get_parameter(name))
+
+
+def test_a_detector_keeps_its_boxes():
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.YolosConfig(image_size=[16, 16], num_detection_tokens=2, **sizes)
+    [found] = interfaces.of(transformers.YolosForObjectDetection(config), None).values()
+    assert list(found.call(found.examples)) == ["logits", "pred_boxes"]
 
 
 def test_a_vision_encoder_takes_any_batch(small, tmp_path, out):
