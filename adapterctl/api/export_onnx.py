@@ -170,7 +170,11 @@ def _plan(
     workers: Workers,
 ) -> folders.Job:
     saved_as = Role(model_class=next(iter(checkpoint.config.get("architectures") or ()), None))
-    trained = as_trained(checkpoint, [i.adapter for i in ingredients], flags, False, saved_as)
+    adapters = [ingredient.adapter for ingredient in ingredients]
+    trained = as_trained(checkpoint, adapters, flags, False, saved_as)
+    guessing_base = flags.trained_on is None and not trained.route.packed
+    unshared = obstacles.of_sharing(adapters, guessing_base) if swappable else []
+    folders.refuse(trained, adapters, obstacles.of_base(trained) + unshared)
     return folders.plan(trained, ingredients, dtype, BITS.get(quantize or ""), swappable, workers)
 
 

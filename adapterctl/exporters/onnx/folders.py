@@ -1,12 +1,13 @@
-"""Plan an ONNX folder, with every refusal that headers allow, and write it."""
+"""Plan an ONNX folder, and write it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.tensors import BITS
 from adapterctl.errors import InputError, RefusedError, some
-from adapterctl.exporters.onnx import accompanying, obstacles, swapping, templates, writing
+from adapterctl.exporters.onnx import accompanying, swapping, templates, writing
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import Edits, Template
 from adapterctl.merging import choice
@@ -58,19 +59,18 @@ def plan(
     workers: Workers,
 ) -> Job:
     adapters = [ingredient.adapter for ingredient in ingredients]
-    problems = obstacles.of_base(trained)
-    if swappable:
-        problems += [f"{a.label}: {found}" for a in adapters for found in obstacles.of_swapping(a)]
-    labels = some(adapter.label for adapter in adapters) or trained.stored.label
-    if not problems:
-        groups = [[ingredient] for ingredient in ingredients] or [[]]
-        plans = [plan_merge(trained, group, workers, dtype=dtype) for group in groups]
-        adapted = [Source.merged(each) for each in plans]
-        base = adapted[0].without_adapter(plans[0])
-        problems = _misfits(plans, adapted) if swappable and adapters else []
-    if problems:
-        raise InputError(f"Can't export {labels} to ONNX.", problems)
+    groups = [[ingredient] for ingredient in ingredients] or [[]]
+    plans = [plan_merge(trained, group, workers, dtype=dtype) for group in groups]
+    adapted = [Source.merged(each) for each in plans]
+    base = adapted[0].without_adapter(plans[0])
+    refuse(trained, adapters, _misfits(plans, adapted) if swappable and adapters else [])
     return Job(plans, adapted, base, swapping.names_for(adapters), dtype, bits, swappable)
+
+
+def refuse(trained: TrainedBase, adapters: Sequence[Adapter], problems: list[str]) -> None:
+    if problems:
+        labels = some(adapter.label for adapter in adapters) or trained.stored.label
+        raise InputError(f"Can't export {labels} to ONNX.", problems)
 
 
 def _misfits(plans: list[MergePlan], adapted: list[Source]) -> list[str]:

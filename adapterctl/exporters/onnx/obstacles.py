@@ -1,5 +1,6 @@
 """What can't go to ONNX, as far as headers and configs show. It imports nothing heavy."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from adapterctl.adapters.adapter import Adapter
@@ -41,7 +42,22 @@ def of_base(base: TrainedBase) -> list[str]:
     return [f"{reason}, so it has no ONNX graph. `adapterctl merge` writes it as a checkpoint."]
 
 
-def of_swapping(adapter: Adapter) -> list[str]:
+def of_sharing(adapters: Sequence[Adapter], guessing_base: bool) -> list[str]:
+    """Why they can't have one graph. ``guessing_base``: their records decide if it is quantised."""
+    problems = [f"{a.label}: {found}" for a in adapters for found in _of_swapping(a)]
+    if len(tasks := {a.role.task: a.label for a in adapters if a.role.task}) > 1:
+        which = some(f"{label} is for {task}" for task, label in tasks.items())
+        problems.append(f"One graph has one head, and {which}. Export each.")
+    qlora = [a.label for a in adapters if a.training and a.training.scheme]
+    if guessing_base and qlora and (silent := [a.label for a in adapters if not a.training]):
+        problems.append(
+            f"A quantised base is on record for {some(qlora)}, and none for {some(silent)}. "
+            "Pass --trained-on if they shared it, or else export each."
+        )
+    return problems
+
+
+def _of_swapping(adapter: Adapter) -> list[str]:
     updates = [entry.update for entry in adapter.entries]
     if any(isinstance(u, LowRank) and u.magnitude is not None for u in updates):
         method = "DoRA"

@@ -74,6 +74,16 @@ def test_every_adapter_that_cannot_be_swapped_at_once(built, trained, tmp_path, 
     assert ("DoRA" in first, "IA3" in second, "without --swappable" in second) == (True,) * 3
 
 
+def test_adapters_for_other_heads_or_bases(built, trained, tmp_path, out):
+    model = built.load(model_class=transformers.LlamaForSequenceClassification)
+    other = built.train(tmp_path / "other", model=model, task_type="SEQ_CLS").folder
+    (other / "trl.yaml").write_text("load_in_4bit: true")
+    with pytest.raises(adapterctl.InputError) as failure:
+        adapterctl.export_onnx([trained.folder, other], out, swappable=True)
+    head, base = failure.value.problems
+    assert ("other is for SEQ_CLS" in head, "Pass --trained-on" in base) == (True, True)
+
+
 def test_an_output_that_exists(trained, out):
     out.mkdir()
     (out / "notes.txt").write_text("mine")

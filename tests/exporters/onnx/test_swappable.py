@@ -65,6 +65,14 @@ def test_an_adapter_with_its_own_tokenizer_keeps_it(built, runs, tmp_path, out):
     assert not (out / "adapters/support").exists()
 
 
+def test_an_adapter_with_no_record_shares_a_quantised_base_when_told_to(runs, tmp_path, out):
+    qlora = shutil.copytree(runs["patterns"].folder, tmp_path / "qlora")
+    (qlora / "trl.yaml").write_text("load_in_4bit: true")
+    both = [qlora, runs["support"].folder]
+    adapterctl.export_onnx(both, out, swappable=True, trained_on="nf4", verify=False)
+    assert adapterctl.verify(out).passed
+
+
 def test_names_are_safe_and_apart(runs, tmp_path, out):
     folders = [tmp_path / "a/final", tmp_path / "b/Final", tmp_path / "me@work/$(rm) .. ü"]
     for run, folder in zip(runs.values(), folders, strict=True):
