@@ -11,6 +11,7 @@ from adapterctl.adapters.provenance import is_evidence
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import PICKLED, Location
 from adapterctl.errors import InputError, some
+from adapterctl.paths import expanded
 
 CONFIG = "adapter_config.json"
 WEIGHTS = (
@@ -62,7 +63,7 @@ def is_kept(name: str) -> bool:
 
 def locate(reference: Location) -> Found:
     label = os.fspath(reference)
-    path = Path(label).expanduser()
+    path = expanded(label)
     if label.startswith(hub.SCHEME):
         path = download(parse_repository(label))
     if not path.exists():

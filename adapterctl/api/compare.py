@@ -23,6 +23,7 @@ from adapterctl.merging.rounding import Rounding
 from adapterctl.outputs.receipts import read_merge_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
     from adapterctl.runtime.comparing import Judge
@@ -109,7 +110,7 @@ def compare_bases(
     flags = Quantisation(True, False, trained_on, None, block_size, double_quant)
     with io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
         examples = read_examples(Path(data)) if data is not None else []
-        folder = Path(adapter).expanduser()
+        folder = expanded(adapter)
         if not sources.in_registry(adapter) and (receipt := read_merge_receipt(folder)):
             ingredients = references.recorded_ingredients(folder, receipt, workers)
             stored, recorded = references.recorded_base(folder, receipt, base, workers, cleanup)

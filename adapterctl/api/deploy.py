@@ -13,6 +13,7 @@ from adapterctl.exporters.vllm import bundle
 from adapterctl.exporters.vllm.bundle import Lock
 from adapterctl.outputs.receipts import audit, read_receipt
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 from adapterctl.serving.changes import Changes, changing
 from adapterctl.serving.client import Server, connect
 from adapterctl.serving.proof import Expectations, NameCheck, Prover
@@ -89,7 +90,7 @@ def deploy(
     On any failure, what was done is undone. ``server_path`` is where the server sees the bundle.
     """
     with io_errors():
-        earlier = [] if replace is None else bundle.read_lock(Path(replace).expanduser()).adapters
+        earlier = [] if replace is None else bundle.read_lock(expanded(replace)).adapters
     retired = [name for served in earlier for name in served.names]
     with (
         _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected),
@@ -143,7 +144,7 @@ def _moving(
 def _opened(
     folder: Location, url: str, base: Location | None, trust_remote_code: bool, threads: int | None
 ) -> Iterator[tuple[Path, Lock, Server, Expectations]]:
-    path = Path(folder).expanduser()
+    path = expanded(folder)
     with connect(url) as server:
         with io_errors(), Workers(threads) as workers, ExitStack() as cleanup:
             if (receipt := read_receipt(path)) is None or receipt.target != "vllm":

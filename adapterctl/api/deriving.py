@@ -30,6 +30,7 @@ from adapterctl.exporters import peft
 from adapterctl.outputs.receipts import BaseRecord, DerivingCommand, Receipt
 from adapterctl.outputs.staging import check_destination, staged
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 from adapterctl.registry.references import check_name
 
 
@@ -100,7 +101,7 @@ def deriving(
     name = None if register is None else check_name(register)
     # Each worker takes a matrix of its own. BLAS's threads would only compete with them.
     with io_errors(), threadpool_limits(1, "blas"), Workers(threads, progress) as workers:
-        yield Request(command, Path(output).expanduser(), force, name, workers)
+        yield Request(command, expanded(output), force, name, workers)
 
 
 def as_lora(

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Unpack
 
 from adapterctl.api.choices import ModelOptions
@@ -18,6 +17,7 @@ from adapterctl.evaluation.evaluator import Evaluator, Options, recorded_key
 from adapterctl.evaluation.scores import Scores
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ def eval_import(
 ) -> Evaluation:
     """Store what lm-eval wrote. With ``baseline``, the scores are of the reference's base."""
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
-        run = imported.read_run(Path(results).expanduser())
+        run = imported.read_run(expanded(results))
         subject = _scored(Opener(workers, cleanup, **model), reference, baseline)
         # lm-eval's files do not identify weights, but they can show that two runs were swapped.
         if run.adapter and subject.base is None:
@@ -100,7 +100,7 @@ def eval_record(
             found = recorded.from_summary(scores or {})
         else:
             names = [metrics] if isinstance(metrics, str) else metrics
-            found = recorded.read_items(Path(items).expanduser(), names)
+            found = recorded.read_items(expanded(items), names)
         subject = _scored(Opener(workers, cleanup, **model), reference, baseline)
         return _store(subject, {task: found})
 

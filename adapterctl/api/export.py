@@ -26,6 +26,7 @@ from adapterctl.exporters.vllm.bundle import Lock, Served
 from adapterctl.merging.quantised.route import Route
 from adapterctl.outputs.receipts import ExportCommand
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
     from adapterctl.api.choices import ModelOptions
@@ -147,7 +148,7 @@ def _one(
     base, scheme = preparer.checkpoint(adapter), preparer.route(adapter).trained_on
     paths = [*adapter.paths, *(ingredient.initial.paths if ingredient.initial else ())]
     needed = 2 * sum(tensor.nbytes for tensor in adapter.tensors.values())
-    folder = Path(output).expanduser()
+    folder = expanded(output)
     with exporting(
         command, folder, base, scheme, paths, needed, force, preparer.workers, as_file=as_file
     ) as draft:
@@ -159,7 +160,7 @@ def _one(
 def _result(output: Location, draft: Draft, adapters: list[Exported]) -> Export:
     receipt = draft.receipt
     return Export(
-        output=str(Path(output).expanduser()),
+        output=str(expanded(output)),
         target=str(receipt.target),
         fingerprint=receipt.fingerprint,
         base_fingerprint=str(receipt.base.fingerprint),
@@ -190,7 +191,7 @@ def export_vllm(
     ``alias`` and ``tags`` add versions from the registry. Raises `RefusedError`, having written
     nothing, when vLLM would serve any of them wrongly. ``progress`` counts adapters.
     """
-    given, folder = inputs.as_list(adapters), Path(output).expanduser()
+    given, folder = inputs.as_list(adapters), expanded(output)
     if not (given or alias or tags):
         raise UsageError("Give at least one adapter, or choose some with --alias or --tag.")
     if max_loras is not None and max_loras < 1:

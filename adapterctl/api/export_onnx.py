@@ -23,6 +23,7 @@ from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import audit, read_merge_receipt
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
     from adapterctl.exporters.onnx.checking import Parity
@@ -83,7 +84,7 @@ def export_onnx(
     The arguments are those of ``adapterctl export onnx``. Raises `AdapterctlError`, having written
     nothing, when the result would be wrong.
     """
-    given, folder = inputs.as_list(adapters), Path(output).expanduser()
+    given, folder = inputs.as_list(adapters), expanded(output)
     kind = _check_options(given, swappable, dtype, quantize)
     flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
     announce = on_step or (lambda _: None)
@@ -138,7 +139,7 @@ def _whole_model(
     """The model to export as it is, if no adapter was given."""
 
     def is_model(location: Location) -> bool:
-        path = Path(location).expanduser()
+        path = expanded(location)
         has_weights = any((path / name).is_file() for name in files.ENTRY_POINTS)
         is_adapter = (path / adapter_folders.CONFIG).exists()
         return has_weights and not is_adapter and not sources.in_registry(location)

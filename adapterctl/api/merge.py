@@ -21,6 +21,7 @@ from adapterctl.merging.rounding import Retention, Rounding
 from adapterctl.merging.steps import Step
 from adapterctl.outputs.staging import check_destination, staged
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 _DTYPES = FLOATS_BY_NAME | {
     "bf16": "BF16",
@@ -102,7 +103,7 @@ def merge(
     )
     wanted = None if dtype is None else _parse_dtype(dtype)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
-    folder = Path(output).expanduser()
+    folder = expanded(output)
     with io_errors(), Workers(threads, progress) as workers:
         ingredients, checkpoint = inputs.open_inputs(
             inputs.as_list(adapters),

@@ -13,6 +13,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpo
 from adapterctl.documents import digest_of, read_object
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.values import Base
 
@@ -59,7 +60,7 @@ def from_folder(pin: Pin, other: Pin, workers: Workers) -> Pin:
 def pin_base(location: Location, known: Known, workers: Workers) -> tuple[Pin, Checkpoint | None]:
     """Also returns the base itself, where its weights are on this machine."""
     repository = hub.parse(location) if isinstance(location, str) else None
-    if repository is None or Path(location).expanduser().exists():
+    if repository is None or expanded(location).exists():
         local = open_checkpoint(Path(location))
         return _of_folder(local, workers), local
     # With no revision, the commit that this machine last loaded is the one that training saw.

@@ -18,6 +18,7 @@ from adapterctl.errors import InputError, RefusedError, UsageError, some
 from adapterctl.hub import uploads
 from adapterctl.outputs.receipts import RECEIPT, Receipt, read_receipt
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 from adapterctl.registry import addresses, listing, references, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -110,7 +111,7 @@ def push(
 def _prepare(
     source: Location, claims: drafts.Claims, with_undo: bool, workers: Workers
 ) -> _Shipment:
-    reference, folder = sources.in_registry(source), Path(source).expanduser()
+    reference, folder = sources.in_registry(source), expanded(source)
     receipt = read_receipt(folder) if reference is None else None
     if receipt and receipt.command == "report":
         raise UsageError(f"{folder} is a report, not an adapter or a model.")

@@ -8,11 +8,11 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Token
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from adapterctl.api import promotion
 from adapterctl.errors import UsageError, io_errors
+from adapterctl.paths import expanded
 from adapterctl.registry import (
     addresses,
     aliases,
@@ -142,7 +142,7 @@ class Registry:
         from adapterctl.api.get import get
 
         with self._working() as workers:
-            return get(references.parse(reference), Path(output).expanduser(), force, workers)
+            return get(references.parse(reference), expanded(output), force, workers)
 
     def list(
         self,

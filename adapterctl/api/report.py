@@ -10,6 +10,7 @@ from adapterctl.errors import io_errors
 from adapterctl.outputs.receipts import BaseRecord, Receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Progress
+from adapterctl.paths import expanded
 from adapterctl.registry import snapshot
 from adapterctl.registry.database import Database
 from adapterctl.registry.snapshot import Record
@@ -35,7 +36,7 @@ def report(
     progress: Progress | None = None,
 ) -> Site:
     """Write the registry as a static site, which opens from disk and holds no local path."""
-    folder, database = Path(output).expanduser(), Database()
+    folder, database = expanded(output), Database()
     with database.reading() as session:
         taken = snapshot.take(session)
     records, store = taken.records, Store.of(database)

@@ -17,6 +17,7 @@ from adapterctl.merging.quantised import route
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import Receipt, audit, read_merge_receipt
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 from adapterctl.registry import aliases, protections, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -35,7 +36,7 @@ class Opener(ModelChoices):
             if self.base is None:
                 raise UsageError("Give an adapter, or a model with --base.")
             return self._bare(open_checkpoint(self.base), self.flags)
-        folder = Path(reference).expanduser()
+        folder = expanded(reference)
         if not sources.in_registry(reference) and (receipt := read_merge_receipt(folder)):
             return self._merged(folder, os.fspath(reference), receipt)
         return self._adapter(reference)

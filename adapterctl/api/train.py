@@ -24,6 +24,7 @@ from adapterctl.evaluation.subjects import Subject, is_causal
 from adapterctl.outputs.receipts import BaseRecord, Receipt
 from adapterctl.outputs.staging import Stage, staged
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 from adapterctl.registry import references
 from adapterctl.training import examples, overlap
 from adapterctl.training.examples import Example
@@ -81,8 +82,8 @@ def train(
     asked = Settings(**settings).completed(replays=replay is not None)
     if any(every is not None and every < 1 for every in (log_every, save_every)):
         raise UsageError("--log-every and --save-every must be at least 1.")
-    paths = [Path(path).expanduser() for path in (data, replay) if path is not None]
-    folder = Path(output).expanduser()
+    paths = [expanded(path) for path in (data, replay) if path is not None]
+    folder = expanded(output)
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
         gates = _suites(inputs.as_list(suite), register)
         rows = examples.read_examples(paths[0], asked.chat)

@@ -9,6 +9,7 @@ from adapterctl.exporters import original
 from adapterctl.outputs.receipts import RECEIPT, read_merge_receipt
 from adapterctl.outputs.staging import staged
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,7 @@ def unmerge(
     progress: Progress | None = None,
 ) -> UnmergeResult:
     """Write the base of a merged folder to ``output``, bit for bit, from that folder alone."""
-    folder = Path(output).expanduser()
+    folder = expanded(output)
     with io_errors(), Workers(threads, progress) as workers:
         checkpoint = open_checkpoint(Path(merged))
         receipt = read_merge_receipt(checkpoint.folder)

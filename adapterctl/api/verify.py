@@ -17,6 +17,7 @@ from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs import loose
 from adapterctl.outputs.receipts import RECEIPT, Receipt, audit, read_receipt
 from adapterctl.parallel import Progress, Workers
+from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
     from adapterctl.runtime.loading import Reference
@@ -65,7 +66,7 @@ def verify(
 
     With ``adapters``, it judges a merge made by any tool. Raises `VerificationError` on failure.
     """
-    path, given = Path(folder).expanduser(), inputs.as_list(adapters)
+    path, given = expanded(folder), inputs.as_list(adapters)
     if not given and (weights or initial_adapter):
         raise UsageError("--weights and --initial-adapter go with --adapter.")
     with io_errors(), Workers(threads, progress) as workers, ExitStack() as cleanup:

@@ -14,6 +14,7 @@ from adapterctl.checkpoints import files, headers, pickles
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME, Tensor
 from adapterctl.documents import Json, read_object
 from adapterctl.errors import InputError, some
+from adapterctl.paths import expanded
 
 Location = str | os.PathLike[str]
 
@@ -102,7 +103,7 @@ class Checkpoint:
 def open_checkpoint(location: Location) -> Checkpoint:
     """Open a folder, or a Hub repository given as ``org/name``, ``org/name@revision`` or hf://."""
     label = os.fspath(location)
-    folder = Path(label).expanduser()
+    folder = expanded(label)
     if folder.is_dir():
         return _open_folder(folder, label)
     if folder.exists():

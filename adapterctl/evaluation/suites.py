@@ -13,6 +13,7 @@ from adapterctl.errors import InputError
 from adapterctl.evaluation import items, settings
 from adapterctl.evaluation.items import Item
 from adapterctl.evaluation.settings import Generate, Harness, Passages, Recorded, Settings
+from adapterctl.paths import expanded
 
 DEFAULT = "general"
 FILE = "suite.yaml"
@@ -95,7 +96,7 @@ def built_in() -> list[str]:
 def load_suite(name_or_path: str | os.PathLike[str]) -> Suite:
     """A built-in suite by its name, a suite's file, or the folder that holds a suite.yaml."""
     named = isinstance(name_or_path, str) and name_or_path in built_in()
-    path = _BUILT_IN / name_or_path if named else Path(name_or_path).expanduser()
+    path = _BUILT_IN / name_or_path if named else expanded(name_or_path)
     path = path / FILE if path.is_dir() else path
     if not path.is_file():
         raise InputError(
@@ -116,7 +117,7 @@ def _task(found: Settings, chat: bool, suite: Path) -> Task:
     chat = chat if found.chat is None else found.chat
     if isinstance(found, Harness):
         return Task(found, chat, files=_included(found.include, suite) if found.include else {})
-    path = suite.parent / Path(found.data).expanduser()
+    path = suite.parent / expanded(found.data)
     if not path.is_file():
         raise InputError(
             f"There is no file {path}, which task {found.name} reads.",
@@ -129,7 +130,7 @@ def _task(found: Settings, chat: bool, suite: Path) -> Task:
 
 
 def _included(include: str, suite: Path) -> dict[str, bytes]:
-    folder = suite.parent / Path(include).expanduser()
+    folder = suite.parent / expanded(include)
     if suite.resolve().is_relative_to(folder.resolve()):
         raise InputError(
             f"{suite} includes {folder}, which holds the suite itself.",

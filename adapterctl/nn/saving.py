@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -21,6 +20,7 @@ from adapterctl.nn import linears, models
 from adapterctl.nn.lora import LoRALinear
 from adapterctl.nn.models import Model
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 
 
 def adapter_files(
@@ -96,7 +96,7 @@ def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
     declared = config.to_dict()[CONFIG_KEY] if hasattr(config, CONFIG_KEY) else None
     training = provenance.from_settings(declared or {}, "") or provenance.Training(None, "")
     files[provenance.OWN_FILE] = render(training.as_json())
-    (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+    (path := expanded(folder)).mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
         (partial := path / f".{name}.partial").write_bytes(data)
         partial.replace(path / name)

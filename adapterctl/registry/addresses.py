@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from adapterctl.errors import UsageError
+from adapterctl.paths import expanded
 
 chosen: ContextVar[str | None] = ContextVar("database", default=None)
 """The address of the `Registry` whose ``with`` block is running."""
@@ -24,7 +25,7 @@ def _own_file() -> Path:
         import platformdirs
 
         home = platformdirs.user_data_dir("adapterctl")
-    return Path(home, "registry.db").expanduser()
+    return expanded(home) / "registry.db"
 
 
 def current() -> str:

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 
 from adapterctl import migrations
 from adapterctl.errors import InputError, UsageError, install_hint, io_errors
+from adapterctl.paths import expanded
 from adapterctl.registry import addresses
 from adapterctl.registry.tables import SettingRow
 
@@ -146,7 +147,7 @@ class Database:
 def _parse(address: str) -> sa.URL:
     """No error here repeats the address, since it may hold a password."""
     if "://" not in address and not {"@", "="} & set(address) and address.strip():
-        return sa.URL.create("sqlite", database=str(Path(address).expanduser().absolute()))
+        return sa.URL.create("sqlite", database=str(expanded(address).absolute()))
     form = "Write postgresql://USER:PASSWORD@HOST/DATABASE, or the path of an SQLite file."
     try:
         url = sa.make_url(address)
@@ -156,7 +157,7 @@ def _parse(address: str) -> sa.URL:
         raise UsageError("The database's address is not a URL.", hint=form) from None
     match url.get_backend_name():
         case "sqlite" if url.database and url.database != ":memory:":
-            return _parse(str(Path(url.database).expanduser().absolute()))
+            return _parse(str(expanded(url.database).absolute()))
         case "postgresql" | "postgres":
             if address.count("@") > 1:  # The rest of the password would be taken for a host.
                 raise UsageError("In the database's user and password, write @ as %40.")

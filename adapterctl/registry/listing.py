@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Select, and_, exists, func, or_, select
 from sqlalchemy.orm import Session, aliased
 
 from adapterctl.errors import UsageError
+from adapterctl.paths import expanded
 from adapterctl.registry import results, verdicts, versions
 from adapterctl.registry.tables import (
     AliasRow,
@@ -138,7 +139,7 @@ def _base_condition(text: str) -> ColumnElement[bool]:
             func.lower(named.repository) == repository.lower(),
             named.revision.startswith(commit, autoescape=True),
         ),
-        named.path == os.path.realpath(os.path.expanduser(text)),  # noqa: PTH111
+        named.path == os.path.realpath(expanded(text)),
         named.fingerprint.startswith(text if len(text) >= 6 else "-", autoescape=True),
     )
     return or_(

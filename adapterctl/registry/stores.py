@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from adapterctl import cache
 from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
 from adapterctl.registry.tables import SettingRow
@@ -20,7 +21,7 @@ def normalise(address: str) -> str:
     """The address as every member of a team can use it."""
     address = address.removeprefix("file://")
     if "://" not in address:
-        return os.path.realpath(Path(address).expanduser())
+        return os.path.realpath(expanded(address))
     options = dict(parse_qsl(address.partition("?")[2]))
     if {"@", "#"} & set(address) or options.keys() - {"endpoint_url"}:
         raise UsageError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from adapterctl.errors import InputError, UsageError
+from adapterctl.paths import expanded
 
 # Each has START, which is how its reports begin, and `render`. Some are slow to import.
 _FORMATS = {
@@ -42,7 +43,7 @@ class Report:
 def prepared(force: bool, **paths: str | os.PathLike[str] | None) -> list[Report]:
     """A report for each format that has a path."""
     reports = [
-        Report(Path(path).expanduser(), importlib.import_module(f"{__package__}.{_FORMATS[name]}"))
+        Report(expanded(path), importlib.import_module(f"{__package__}.{_FORMATS[name]}"))
         for name, path in paths.items()
         if path is not None
     ]

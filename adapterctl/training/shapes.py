@@ -4,7 +4,6 @@ import math
 import os
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, TypeGuard
 
 from adapterctl import cache, hub
@@ -12,6 +11,7 @@ from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json, read_object
 from adapterctl.errors import InputError
+from adapterctl.paths import expanded
 from adapterctl.version import __version__
 
 PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -50,7 +50,7 @@ class Shape:
 def read_config(base: Location) -> Json:
     """From a config's file, a model's folder or the Hub. No weight is read or downloaded."""
     label = os.fspath(base)
-    path = Path(label).expanduser()
+    path = expanded(label)
     if not path.exists() and isinstance(base, str) and (repository := hub.parse(label)):
         path, _ = hub.download(repository, lambda names, fetch: [files.CONFIG])
     path = path / files.CONFIG if path.is_dir() else path
