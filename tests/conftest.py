@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -24,6 +25,7 @@ settings.register_profile(
 settings.load_profile("quick")
 transformers.utils.logging.disable_progress_bar()
 transformers.utils.logging.set_verbosity_error()
+gc.set_threshold(200_000)  # As the command does.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -35,6 +37,13 @@ def _private_folders(tmp_path_factory):
         patch.setenv("ADAPTERCTL_HOME", str(tmp_path_factory.mktemp("home") / "unused"))
         patch.delenv("ADAPTERCTL_DB", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Freeing a model takes a full collection. Looking through torch each time takes 0.4 s."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

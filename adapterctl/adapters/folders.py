@@ -32,6 +32,10 @@ _COMPANIONS = (
     "generation_config.json",
     *("head_config.json", "model_head.safetensors", "pytorch_model_head.bin"),  # AdapterHub
 )
+RARE_TOKENIZER_OR_LICENCE = re.compile(
+    r"[^/]*\.(model|spm|tiktoken|bpe)|bpe\.codes|tokenization\w*\.py"
+    r"|(?i:licen[cs]e|notice|copying|use_policy)([._-][\w.-]*)?"
+)
 CARD = "README.md"
 _DESCRIPTIONS = (files.CONFIG, CARD, "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 

@@ -59,7 +59,7 @@ def open_inputs(
         raise InputError(f"Can't use {some(map(str, references))}.", lines + faults)
     if weights is None and len({adapter.fingerprint for adapter in adapters}) < len(adapters):
         raise UsageError(
-            "The same adapter is given twice.", hint="To strengthen it, use --weights."
+            "The same adapter is given twice.", hint="To strengthen it in a merge, use --weights."
         )
     checkpoint = checkpoint or recorded_base(adapters, workers)
     mismatches = [sources.check_base(a, checkpoint, allow_base_mismatch, workers) for a in adapters]

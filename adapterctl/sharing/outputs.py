@@ -21,10 +21,9 @@ _THE_HUBS_OWN = (folders.CARD, ".gitattributes")  # These change there, so no re
 _WHERE_THE_BASE_IS_COPIED = {"merge": "", "unmerge": "", "export vllm": f"{bundle.BASE}/"}
 _PART_OF_A_MODEL = re.compile(
     r".*\.safetensors(\.index\.json)?|(pytorch_)?model.*\.bin(\.index\.json)?"
-    r"|.*\.(model|spm|tiktoken|bpe)|bpe\.codes"
     r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
-    r"|(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)\w*\.py"
-    r"|(?i:licen[cs]e|notice|copying|use_policy)([._-][\w.-]*)?"
+    r"|(configuration|modeling|(image_|video_)?processing|feature_extraction)\w*\.py"
+    f"|{folders.RARE_TOKENIZER_OR_LICENCE.pattern}"
 )
 
 

@@ -1,8 +1,6 @@
 """The files that go with a graph: configs, and the tokenizer or processor."""
 
-import re
-
-from adapterctl.adapters.folders import is_companion
+from adapterctl.adapters.folders import RARE_TOKENIZER_OR_LICENCE, is_companion
 from adapterctl.checkpoints.files import CONFIG
 from adapterctl.documents import Json, render
 from adapterctl.errors import some
@@ -11,11 +9,6 @@ from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.swapping import FOLDER
 from adapterctl.merging.companions import Files, output_files
 from adapterctl.merging.plan import MergePlan
-
-_RARE_TOKENIZER_OR_LICENCE = re.compile(
-    r"[^/]*\.(model|spm|tiktoken|bpe)|bpe\.codes|tokenization\w*\.py"
-    r"|(?i:licen[cs]e|notice|copying|use_policy)([._-][\w.-]*)?"
-)
 
 
 def gather(
@@ -54,7 +47,7 @@ def _needed(files: Files) -> Files:
     return {
         name: content
         for name, content in files.items()
-        if is_companion(name) or _RARE_TOKENIZER_OR_LICENCE.fullmatch(name)
+        if is_companion(name) or RARE_TOKENIZER_OR_LICENCE.fullmatch(name)
     }
 
 

@@ -1,19 +1,8 @@
-import gc
-
 import pytest
 
 from tests.support.graphs import BUILT
 from tests.support.language import save_tokenizer
 from tests.support.zoo import Tiny
-
-
-@pytest.fixture(autouse=True)
-def _few_collections():
-    """As the command has it. An exporter makes objects by the million."""
-    before = gc.get_threshold()
-    gc.set_threshold(200_000)
-    yield
-    gc.set_threshold(*before)
 
 
 @pytest.fixture(scope="session")

@@ -83,11 +83,11 @@ def test_decoding_is_bit_for_bit(weight, scheme, storage, row, tmp_path):
     codes, state = quantize(weight, scheme, storage)
     packed = stored(tmp_path, codes, state)
     found = decoding.decoded(lambda: packed, packed.shape, packed.dtype).rows(row, len(weight))
-    # Its own kernel takes no padding, and its fallback for odd rows drops the sign of FP4's zero.
+    # Its own kernel takes no padding.
     unpadded = codes.view(torch.uint8).view(-1)[: (weight.numel() + 1) // 2].view(-1, 1)
     wanted = functional.dequantize_4bit(unpadded, state).reshape(weight.shape)[row:]
     assert (found.values() == wanted.float().numpy()).all()
-    if scheme.kind == "nf4" or (weight.shape[1] % 2 == 0 and scheme.block_size < 2048):
+    if scheme.kind == "nf4":  # Its kernels disagree on the sign of FP4's zero, by processor.
         assert found.bytes().tobytes() == raw(wanted).tobytes()
 
 
