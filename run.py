@@ -18,7 +18,9 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 TASKS = {
     "demo": [["python", "examples/demo.py"]],
-    "test": [["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]],
+    "test": [
+        ["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+    ],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
     "bench": [["python", "-m", "benchmarks"]],
 }

@@ -122,7 +122,13 @@ def main(arguments, work):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="JSON Lines, with choices and gold in each row.")
+    parser.add_argument(
+        "data",
+        type=Path,
+        nargs="?",
+        default=ROOT.parent / "shared/data/eval/arc_easy_test.jsonl",
+        help="JSON Lines, with choices and gold in each row.",
+    )
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--prompt", default="{query}\\nAnswer:")
     parser.add_argument("--adapter", type=Path, default=ROOT / "examples" / "alert-parser")

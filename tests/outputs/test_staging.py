@@ -35,6 +35,7 @@ def stop(*arguments, **options):
     return real(*arguments, **options)
 
 setattr(owner, name, stop)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 del sys.argv[1]
 main()
 """
