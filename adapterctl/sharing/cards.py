@@ -59,7 +59,7 @@ class Facts:
 
 def text_of(path: Path | None) -> str:
     data = read_document(path) if path and path.is_file() else b""
-    return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
 
 
 def parse(text: str) -> Card:
