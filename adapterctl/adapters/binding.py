@@ -60,13 +60,17 @@ class Binding:
         return replace(parameter, shape=tuple(shape))
 
 
+def leader_of(adapters: list[Adapter]) -> Adapter:
+    """Of several, one that brings a head says what the task is."""
+    return max(adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries))
+
+
 def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: bool) -> Layout:
     """The base's layout in the class that the adapters were trained in."""
     if not adapters:
         return layout_of(base, Role("CAUSAL_LM"), (), trust_remote_code)
     names = {entry.target for adapter in adapters for entry in adapter.entries}
-    # Of several, one that brings a head decides.
-    leader = max(adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries))
+    leader = leader_of(adapters)
     layout = layout_of(base, leader.role, names, trust_remote_code)
 
     def fits(layout: Layout) -> bool:

@@ -96,3 +96,8 @@ def _is_frozen_and_packed(key: str, saved: Collection[str]) -> bool:
     module, found, part = key.partition(".base_layer.")
     scales = (f"{module}.base_layer.{name}" for name in (SCALES, ROW_SCALES))
     return bool(found) and part != "bias" and any(name in saved for name in scales)
+
+
+def as_saved(key: str) -> str:
+    """A repaired key as PEFT saves it. Prompts and shared tensors lie outside the wrapped model."""
+    return key if key.startswith("base_model.") or "." not in key else PEFT_PREFIX + key

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from adapterctl import hub
 from adapterctl.adapters import summary
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.binding import leader_of
+from adapterctl.adapters.keys import as_saved
 from adapterctl.adapters.provenance import Training
-from adapterctl.adapters.updates import OnParameter, Replacement
+from adapterctl.adapters.updates import OnParameter
 from adapterctl.algebra import extraction, summing, unbound
 from adapterctl.algebra.fits import Budget, Outcome
 from adapterctl.algebra.pruning import Pruning
@@ -162,7 +163,7 @@ def _sum(
     settings = {"weights": weights} | (asdict(budget) if budget else {})
     settings |= asdict(pruning) if pruning else {}
     settings |= {"initial": initial.digest} if initial else {}
-    labels = _leader(adapters).model_config
+    labels = leader_of(adapters).model_config
     product = Product(clean, outcome, settings, paths, operands.base, texts, labels)
     product.training, product.allow_base_mismatch = operands.training, opener.allow_base_mismatch
     product.parents = dict(zip(adapters, given, strict=True))
@@ -184,11 +185,6 @@ def _require_low_rank(
         )
 
 
-def _leader(adapters: list[Adapter]) -> Adapter:
-    """Of several, one that brings a head says what the task is."""
-    return max(adapters, key=lambda a: any(isinstance(e.update, Replacement) for e in a.entries))
-
-
 def _base_fields(operands: Operands, adapters: list[Adapter]) -> Json:
     if operands.base:
         return peft.base_fields(operands.base)
@@ -203,16 +199,13 @@ def _itself(adapter: Adapter, operands: Operands) -> peft.Clean:
         if obstacles := peft.obstacles(adapter, binding):
             raise RefusedError(f"Can't repair the tensors' names in {adapter.label}.", obstacles)
         return peft.clean(binding, base, padded=False)
-    tensors = {
-        key if key.startswith("base_model.") else PEFT_PREFIX + key: tensor
-        for key, tensor in adapter.tensors.items()
-    }
+    tensors = {as_saved(key): tensor for key, tensor in adapter.tensors.items()}
     return peft.Clean(adapter.config | base, "F32", tensors)
 
 
 def _as_lora(outcome: Outcome, operands: Operands, adapters: list[Adapter]) -> peft.Clean:
     saved = [name for adapter in adapters for name in adapter.config.get("modules_to_save") or ()]
-    config = _leader(adapters).config | {"modules_to_save": saved}
+    config = leader_of(adapters).config | {"modules_to_save": saved}
     bound = [bound for by in operands.contributions for bound in by.binding.bound]
     bare = {b.place.parameter for b in bound if isinstance(b.entry.update, OnParameter)}
     clean = as_lora(outcome, operands.layout, config, _base_fields(operands, adapters), bare)

@@ -190,8 +190,8 @@ def _fit_of(name: str, fits: list[Fit]) -> ModuleFit:
 def _receipt(request: Request, product: Product, result: Derived, digests: Json) -> Receipt:
     record = BaseRecord(None)
     if base := product.base:
-        hub, found = base.repository, fingerprint_of(base, request.workers)
-        record = BaseRecord(found, *((hub.name, hub.revision) if hub else ()))
+        found = fingerprint_of(base, request.workers)
+        record = BaseRecord.of(found, base.repository)
         base.check_unchanged()
         places.remember(found, base.folder)
     parents = [{"digest": parent.digest, "version": parent.version} for parent in product.parents]

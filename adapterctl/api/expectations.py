@@ -46,7 +46,7 @@ def compute(
     from adapterctl.runtime import loading, twins
 
     scheme = lock.trained_on
-    flags = Quantisation.trained_in(scheme) if scheme else Quantisation(trained_on="none")
+    flags = Quantisation.trained_in(scheme)
 
     def reference(served: bundle.Served) -> loading.Reference:
         adapter = read_adapter(folder / served.folder, workers)

@@ -61,8 +61,8 @@ def exporting(
     """Publish what the block writes to the draft's stage, unless it raises."""
     staging = staged_file if as_file else staged
     with staging(output, [*base.paths, *read_from], needed, force) as stage, workers.stopping():
-        fingerprint, hub = fingerprint_of(base, workers), base.repository
-        record = BaseRecord(fingerprint, *((hub.name, hub.revision) if hub else ()))
+        fingerprint = fingerprint_of(base, workers)
+        record = BaseRecord.of(fingerprint, base.repository)
         yield (draft := Draft(stage, base, record, trained_on, inputs.held_by(base)))
         digests = _digests(stage, workers)
         draft.receipt = receipt = Receipt(

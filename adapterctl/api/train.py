@@ -183,7 +183,7 @@ def _write(
     stage.seal(
         Receipt(
             command="train",
-            base=BaseRecord(base.fingerprint, *((origin.name, origin.revision) if origin else ())),
+            base=BaseRecord.of(base.fingerprint, origin),
             settings=settings,
             trained_on=base.trained_on,
             results={"digest": adapter.digest, "log": list(map(asdict, outcome.log))},

@@ -29,7 +29,7 @@ from adapterctl.cli.frame import verb
     help="Where their tokenizers or templates clash, keep those of the Nth adapter.",
 )
 @derived.written
-@options.scored_model
+@options.base_as_trained
 @verb(derived.render)
 def command(**arguments: Any) -> adapterctl.Derived:
     """Add adapters up into one.

@@ -56,7 +56,7 @@ def command() -> None:
 @options.suite
 @click.option("--per-item", is_flag=True, help="Print each item's scores too.")
 @options.device
-@options.scored_model
+@options.base_as_trained
 @options.trust_remote_code
 @verb(_render)
 def run(**arguments: Any) -> adapterctl.Evaluation:
@@ -68,7 +68,7 @@ def run(**arguments: Any) -> adapterctl.Evaluation:
 @command.command("import")
 @click.argument("paths", nargs=-1, required=True, metavar="[REF] RESULTS")
 @_baseline
-@options.scored_model
+@options.base_as_trained
 @verb(_render)
 def import_(paths: tuple[str, ...], **arguments: Any) -> adapterctl.Evaluation:
     """Store lm-eval's results, and its samples if it logged them.
@@ -100,7 +100,7 @@ def import_(paths: tuple[str, ...], **arguments: Any) -> adapterctl.Evaluation:
     help="A summary, where there are no items. May be repeated.",
 )
 @_baseline
-@options.scored_model
+@options.base_as_trained
 @verb(_render)
 def record(**arguments: Any) -> adapterctl.Evaluation:
     """Store your own scores, for a suite's recorded tasks."""

@@ -43,7 +43,7 @@ def _render(result: adapterctl.Verdict | adapterctl.Fleet) -> Iterator[str]:
 @options.html
 @options.force_report
 @options.device
-@options.scored_model
+@options.base_as_trained
 @options.trust_remote_code
 @verb(_render)
 def command(

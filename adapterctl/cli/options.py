@@ -98,8 +98,8 @@ device = click.option(
 )
 
 
-def scored_model(command: Command) -> Command:
-    """What `gate` and `eval` take to find a base, and run it as it was trained."""
+def base_as_trained(command: Command) -> Command:
+    """The options that find a base, and take it as it was trained."""
     quantisation = (trained_on, block_size, double_quant)
     for option in reversed(
         (base, *quantisation, initial_adapter, ignore_fields, allow_base_mismatch)

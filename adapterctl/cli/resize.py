@@ -12,7 +12,7 @@ from adapterctl.cli.frame import verb
 @click.command("resize")
 @options.adapter
 @derived.written
-@options.scored_model
+@options.base_as_trained
 @verb(derived.render)
 def command(**arguments: Any) -> adapterctl.Derived:
     """Write the nearest plain LoRA of a lower rank.

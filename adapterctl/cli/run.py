@@ -46,7 +46,7 @@ def _render(result: adapterctl.Generation) -> Iterator[str]:
 )
 @click.option("--max-new-tokens", type=int, default=64, metavar="N", help="Default: 64.")
 @options.device
-@options.scored_model
+@options.base_as_trained
 @options.trust_remote_code
 @verb(_render)
 def command(**arguments: Any) -> adapterctl.Generation:

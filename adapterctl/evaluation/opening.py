@@ -17,7 +17,7 @@ def reference_to(subject: Subject, trust_remote_code: bool) -> Reference:
     if not subject.files.keys() & set(folders.VOCABULARIES):
         raise InputError(f"{subject.label} has no tokenizer to read the suite's text with.")
     scheme = subject.trained_on
-    flags = Quantisation.trained_in(scheme) if scheme else Quantisation(trained_on="none")
+    flags = Quantisation.trained_in(scheme)
     ingredients = [_as_runnable(subject.ingredient)] if subject.ingredient else []
     adapters = [ingredient.adapter for ingredient in ingredients]
     base = as_trained(subject.checkpoint, adapters, flags, trust_remote_code)

@@ -193,9 +193,7 @@ def _receipt(
     }
     return Receipt(
         command="merge",
-        base=BaseRecord(
-            base_fingerprint, *((repository.name, repository.revision) if repository else ())
-        ),
+        base=BaseRecord.of(base_fingerprint, repository),
         adapters=[
             AdapterRecord(
                 i.adapter.digest,

@@ -5,7 +5,7 @@ Outputs get published, so a receipt holds no local path, and no time, which keep
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from adapterctl.checkpoints import files, fingerprints
 from adapterctl.checkpoints.bitsandbytes import Scheme
@@ -13,6 +13,7 @@ from adapterctl.checkpoints.checkpoint import Shard
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import digest_of_file, read_object, render
 from adapterctl.errors import InputError, RefusedError
+from adapterctl.hub import Repository
 from adapterctl.parallel import Workers
 from adapterctl.version import __version__
 
@@ -30,6 +31,10 @@ class BaseRecord:
     fingerprint: str | None  # None where the command had no need to read the base.
     repository: str | None = None
     revision: str | None = None
+
+    @classmethod
+    def of(cls, fingerprint: str, origin: Repository | None) -> Self:
+        return cls(fingerprint, origin.name, origin.revision) if origin else cls(fingerprint)
 
 
 @dataclass(frozen=True, slots=True)

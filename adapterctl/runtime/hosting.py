@@ -11,7 +11,7 @@ from peft.tuners import lora
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
-from adapterctl.adapters.keys import PEFT_PREFIX
+from adapterctl.adapters.keys import as_saved
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
 from adapterctl.documents import parse_object, unpacked
 from adapterctl.errors import InputError, UsageError, some
@@ -139,10 +139,7 @@ def _fold(model: Any) -> None:
 
 def _wrap(model: Any, adapter: Adapter) -> Any:
     """Attach an adapter that no change of weights equals, such as a learned prompt or prefix."""
-    state = {
-        (PEFT_PREFIX if "." in key and not key.startswith("base_model.") else "") + key: to_torch(t)
-        for key, t in adapter.tensors.items()
-    }
+    state = {as_saved(key): to_torch(tensor) for key, tensor in adapter.tensors.items()}
     try:
         config = peft_config(adapter.config, inference_mode=True, task_type="CAUSAL_LM")
         wrapper = peft.get_peft_model(model, config).eval()

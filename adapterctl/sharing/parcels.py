@@ -29,7 +29,7 @@ def of_adapter(adapter: Adapter, found: folders.Found, base: Base) -> Files:
         if adapter.repairs or not is_plain or privacy.remaining(headers.read(weights).metadata):
             del parcel[found.weights]
             parcel[folders.WEIGHTS[0]] = records.safetensors(
-                {_peft_key(key): tensor for key, tensor in adapter.tensors.items()}
+                {keys.as_saved(key): tensor for key, tensor in adapter.tensors.items()}
             )
         config = config if "peft_type" in config else _spelt_out(adapter)
     config = privacy.without_paths(with_base(config, base.repository, base.revision))
@@ -39,11 +39,6 @@ def of_adapter(adapter: Adapter, found: folders.Found, base: Base) -> Files:
 
 def _spelt_out(adapter: Adapter) -> Json:
     return adapter.config | {"target_modules": sorted({e.module for e in adapter.entries})}
-
-
-def _peft_key(key: str) -> str:
-    """Prompts, and tensors that all modules share, lie outside the wrapped model."""
-    return key if key.startswith("base_model.") or "." not in key else keys.PEFT_PREFIX + key
 
 
 def may_hold_paths(name: str) -> bool:

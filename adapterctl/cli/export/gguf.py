@@ -19,7 +19,7 @@ from adapterctl.cli.frame import verb
     metavar="MODEL",
     help="The Modelfile's FROM: the base's name in Ollama, or its file. Default: ./base.gguf.",
 )
-@options.scored_model
+@options.base_as_trained
 @options.force
 @options.trust_remote_code
 @options.threads

@@ -42,18 +42,12 @@ def _announce(line: str) -> None:
 @click.command("onnx")
 @click.argument("adapters", nargs=-1, metavar="REF...", shell_complete=completion.adapters)
 @options.output
-@options.base
 @click.option("--swappable", is_flag=True, help="One base graph, and a file for each adapter.")
 @click.option("--dtype", default="float32", metavar="TYPE", help="float32 (default) or float16.")
 @click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Quantise linear layers.")
 @click.option("--no-verify", is_flag=True, help="Publish it without running it.")
-@options.trained_on
-@options.block_size
-@options.double_quant
+@options.base_as_trained
 @options.force
-@options.initial_adapter
-@options.allow_base_mismatch
-@options.ignore_fields
 @options.threads
 @verb(_render)
 def command(no_verify: bool, **arguments: Any) -> adapterctl.OnnxExport:

@@ -13,7 +13,7 @@ from adapterctl.cli.frame import verb
 @click.command("peft")
 @options.adapter
 @options.output
-@options.scored_model
+@options.base_as_trained
 @options.force
 @options.trust_remote_code
 @options.threads

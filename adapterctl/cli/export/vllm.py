@@ -28,7 +28,7 @@ from adapterctl.cli.frame import progress_bar, verb
     metavar="N",
     help="How many adapters one batch may use. Default: all and one more, up to 8.",
 )
-@options.scored_model
+@options.base_as_trained
 @options.force
 @options.trust_remote_code
 @options.threads

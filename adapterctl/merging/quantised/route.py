@@ -25,7 +25,9 @@ class Quantisation:
     fresh_scales: bool = False
 
     @classmethod
-    def trained_in(cls, scheme: Scheme) -> "Quantisation":
+    def trained_in(cls, scheme: Scheme | None) -> "Quantisation":
+        if scheme is None:
+            return cls(trained_on="none")
         if scheme.kind == "int8":
             return cls(trained_on="int8")
         return cls(trained_on=scheme.kind, block_size=scheme.block_size, double_quant=scheme.double)
