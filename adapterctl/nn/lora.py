@@ -55,12 +55,12 @@ class LoRALinear(nn.Module):
             return y + _gradient_trap(y) if self.training and torch.is_grad_enabled() else y
         if not self.enabled:
             return y
-        down = linear(self.dropout(x), self.lora_A.to(x.dtype))  # (..., r)
-        update = linear(self.scale * down, self.lora_B.to(x.dtype))  # (..., out)
-        if self.lora_magnitude_vector is not None:
-            product = update + (y if self.bias is None else y - self.bias)
-            update = update + (self._gains() - 1).to(y.dtype) * product
-        return y + update
+        down = linear(self.dropout(x), self.lora_A.to(x.dtype)).view(-1, self.r)
+        flat, up = y.reshape(-1, self.out_features), self.lora_B.to(x.dtype)
+        y = flat.addmm(self.scale * down, up.T).view(y.shape)
+        if self.lora_magnitude_vector is None:
+            return y
+        return y + (self._gains() - 1).to(y.dtype) * (y if self.bias is None else y - self.bias)
 
     def delta_weight(self) -> Tensor:
         """What merging adds to the base's weight, in that weight's layout and at least float32."""

@@ -31,6 +31,9 @@ class Learner(Network):
         return self.learned_tokens
 
     def logprobs(self, batch: Batch, wanted: Indices) -> Tensor:
+        return self._logits(batch, wanted).log_softmax(-1)
+
+    def _logits(self, batch: Batch, wanted: Indices) -> Tensor:
         """(len(wanted), vocabulary), in float32. The head runs on those places alone."""
         inputs, width = self._inputs(batch), batch.tokens.shape[1]
         if batch.visible is not None:
@@ -40,8 +43,8 @@ class Learner(Network):
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, given: given[0][rows, columns][None]):
             # Not `_forward`, whose fast products have no gradient.
-            logits: Tensor = self.runner(**inputs, use_cache=False).logits[0]
-        return logits.log_softmax(-1, dtype=torch.float32)
+            logits: Tensor = self.runner(**inputs, use_cache=False).logits
+        return logits.squeeze(0).float()
 
     @torch.no_grad()
     def base_logprobs(self, batch: Batch, wanted: Indices) -> Tensor:
@@ -55,12 +58,36 @@ class Learner(Network):
             places = np.concatenate([path[sample.scored[1:]] for path, sample in held])
             targets = np.concatenate([sample.tokens[sample.scored] for _, sample in held])
             wanted, rows = np.unique(places, return_inverse=True)  # Rows may share a place.
-            logprobs = self.logprobs(batch, wanted)
-            loss = -logprobs[rows, targets].sum()
             if with_kl:
-                yield loss, divergence(self.base_logprobs(batch, wanted), logprobs)[rows].sum()
+                logprobs = self.logprobs(batch, wanted)
+                kl = divergence(self.base_logprobs(batch, wanted), logprobs)[rows].sum()
+                yield -logprobs[rows, targets].sum(), kl
             else:
+                loss = CrossEntropy.apply(self._logits(batch, wanted), rows, targets)
                 yield loss, loss.new_zeros(())
+
+
+class CrossEntropy(torch.autograd.Function):
+    """Of ``targets`` at ``rows`` of the logits, summed. The logits are overwritten.
+
+    They are a step's largest array, and autograd's own way would make three more like them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        ctx.places = tuple(torch.as_tensor(n, device=logits.device) for n in (rows, targets))
+        ctx.odds = logits.detach()
+        chosen = ctx.odds.sub_(logits.amax(-1, keepdim=True))[ctx.places]
+        ctx.totals = ctx.odds.exp_().sum(-1)
+        loss: Tensor = (ctx.totals.log()[ctx.places[0]] - chosen).sum()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        """For each target: the probabilities at its row, less 1 at the target."""
+        scales = gradient * ctx.places[0].bincount(minlength=len(ctx.totals)) / ctx.totals
+        found = vars(ctx).pop("odds").mul_(scales[:, None])
+        return found.index_put_(ctx.places, -gradient, accumulate=True), None, None
 
 
 def divergence(base: Tensor, adapted: Tensor) -> Tensor:
