@@ -1,27 +1,21 @@
-"""Time `combine --rank` beside PEFT's add_weighted_adapter, and `extract` beside mergekit's.
+"""`combine --rank` beside PEFT's add_weighted_adapter, and `extract` beside mergekit's.
 
-mergekit is installed into an environment of its own in the work folder. Each error is worked out
-here, in float64, from the files that the tool wrote.
+Each error is worked out here, in float64, from the files that the tool wrote.
 """
 
-import argparse
 import json
 import math
 import shutil
-import subprocess
 import sys
-import tempfile
-import venv
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks import inputs
-from benchmarks.timing import side_by_side
+from benchmarks.page import table
+from benchmarks.timing import CLI, side_by_side
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CLI = Path(sys.executable).with_name("adapterctl")
+ROUNDS = 2
 RANK, WEIGHTS = 16, (1, -0.5)
 TUNING_SIZE = 0.05  # Of the weights' size.
 PEFT = """
@@ -33,15 +27,6 @@ model.load_adapter(second, "second")
 model.add_weighted_adapter(["first", "second"], {weights}, "default", "svd", {rank}, {options})
 model.save_pretrained(output, selected_adapters=["default"])
 """
-
-
-def mergekit(work):
-    script = work / "mergekit-environment" / "bin" / "mergekit-extract-lora"
-    if not script.exists():
-        venv.create(script.parents[1], with_pip=True)
-        install = ["-m", "pip", "install", "-q", "torch==2.13.0", "mergekit==0.1.5"]
-        subprocess.run([script.with_name("python"), *install], check=True)
-    return script
 
 
 def fine_tune(base, folder):
@@ -81,15 +66,9 @@ def error(folder, modules, wanted):
     return math.sqrt(missed / total)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    parser.add_argument("--rounds", type=int, default=2)
-    arguments = parser.parse_args()
-    work = arguments.work.absolute()
-    peer, base = mergekit(work), inputs.base(work, BASE)
+def jobs(work):
+    peer = inputs.peer(work, "mergekit-extract-lora", "torch==2.13.0", "mergekit==0.1.5")
+    base = inputs.base(work, inputs.SMALL)
     pair = [inputs.adapter(work, base, rank) for rank in (16, 32)]
     tuned = inputs.once(work / f"{base.name}-tuned", lambda folder: fine_tune(base, folder))
     scratch, kept = work / "algebra-scratch", work / "algebra-outputs"
@@ -100,16 +79,16 @@ def main():
         script = PEFT.format(weights=list(WEIGHTS), rank=RANK, options=options)
         return [sys.executable, "-c", script, base, *pair]
 
-    jobs = {
-        f"Ranks 16 and 32, combined into {RANK}": (
+    contests = {
+        "`combine`": (
             lambda module: WEIGHTS[0] * first(module) + WEIGHTS[1] * second(module),
             {
                 "adapterctl": [CLI, "combine", *pair, "--weights=1,-0.5", f"--rank={RANK}", "-o"],
-                "PEFT, svd": peft(""),
-                "PEFT, svd_full_matrices=False": peft("svd_full_matrices=False"),
+                "PEFT's `svd`": peft(""),
+                "PEFT's `svd_full_matrices=False`": peft("svd_full_matrices=False"),
             },
         ),
-        f"Rank {RANK} from a full fine-tune": (
+        "`extract`": (
             lambda module: after[f"{module}.weight"].double() - before[f"{module}.weight"],
             {
                 "adapterctl": [CLI, "extract", tuned, "--base", base, f"--rank={RANK}", "-o"],
@@ -122,27 +101,21 @@ def main():
         ),
     }
     modules = [module for module, _ in inputs.linear_layers(base)]
-    print("| Job | Tool | Seconds (range) | Peak MB | Error | adapterctl is faster by |")
-    print("|---|---|---|---|---|---|")
-    for job, (wanted, tools) in jobs.items():
-        found = {}
+
+    def run(command, wanted):
+        def clear():
+            shutil.rmtree(kept, ignore_errors=True)
+
+        warm = [base, tuned, *pair]
+        [found] = side_by_side({"": [*command, kept]}, scratch, warm, ROUNDS, clear).values()
+        return found, [found, found.peak, f"{error(kept, modules, wanted):.5f}"]
+
+    rows = []
+    for job, (wanted, tools) in contests.items():
+        ours, cells = run(tools.pop("adapterctl"), wanted)
+        rows.append([job, *cells, ""])
         for tool, command in tools.items():
-            timed = side_by_side(
-                {tool: [*command, kept]},
-                scratch,
-                [base, tuned, *pair],
-                arguments.rounds,
-                lambda: shutil.rmtree(kept, ignore_errors=True),
-            )
-            own = found[tool] = timed[tool]
-            print(
-                f"| {job} | {tool} | {own.seconds:.2f} ({own.fastest:.2f}-{own.slowest:.2f}) | "
-                f"{own.megabytes:.0f} | {error(kept, modules, wanted):.5f} | "
-                f"{own.seconds / found['adapterctl'].seconds:.1f}x |",
-                flush=True,
-            )
+            theirs, cells = run(command, wanted)
+            rows.append([f"{job}'s peer: {tool}", *cells, ours.speed_up(theirs)])
     shutil.rmtree(kept)
-
-
-if __name__ == "__main__":
-    main()
+    return table(["Run", "Seconds (range)", "Peak MB", "Error", "Faster than it by"], rows)

@@ -1,9 +1,8 @@
-"""Time the gate beside lm-eval, each scoring a base and an adapter on the same questions.
+"""The gate beside lm-eval, each scoring a base and an adapter on the same questions.
 
-Linux only. It needs the lm-eval extra, and nothing else running.
+BENCH_QUESTIONS names a file of ARC-Easy's test rows: JSON Lines with query, choices and gold.
 """
 
-import argparse
 import json
 import os
 import shlex
@@ -13,22 +12,24 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from huggingface_hub import snapshot_download
 
 import adapterctl
-from benchmarks.timing import side_by_side
+from benchmarks import inputs
+from benchmarks.page import table
+from benchmarks.timing import CLI, side_by_side
 
 ROOT = Path(__file__).parents[1]
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTERCTL = [sys.executable, "-m", "adapterctl"]
+QUESTIONS = os.environ.get("BENCH_QUESTIONS", ROOT.parent / "shared/data/eval/arc_easy_test.jsonl")
+ADAPTER = ROOT / "examples" / "alert-parser"
+ROWS, PROMPT = 200, "{query}\nAnswer:"
 PEER = "lm-eval, base and adapter"
-GENERAL = "the general suite instead, the base's scores stored"
+COLD, STORED = "`gate`, nothing stored", "`gate`, the base's scores stored"
 
 
-def write_tasks(work, data, rows, prompt):
-    lines = data.read_text(encoding="utf-8").splitlines(keepends=True)[:rows]
+def write_tasks(work):
+    lines = Path(QUESTIONS).read_text(encoding="utf-8").splitlines(keepends=True)[:ROWS]
     (work / "rows.jsonl").write_text("".join(lines), encoding="utf-8")
-    ours = {"name": "questions", "kind": "choice", "data": "rows.jsonl", "prompt": prompt}
+    ours = {"name": "questions", "kind": "choice", "data": "rows.jsonl", "prompt": PROMPT}
     ours |= {"answer": "gold", "metric": "acc", "max_drop": 0.99}  # Any adapter passes.
     (work / "suite.yaml").write_text(yaml.safe_dump({"tasks": [ours]}))
     theirs = {
@@ -37,7 +38,7 @@ def write_tasks(work, data, rows, prompt):
         "dataset_kwargs": {"data_files": {"test": str(work / "rows.jsonl")}},
         "test_split": "test",
         "output_type": "multiple_choice",
-        "doc_to_text": prompt.replace("{", "{{").replace("}", "}}"),
+        "doc_to_text": PROMPT.replace("{", "{{").replace("}", "}}"),
         "doc_to_choice": "choices",
         "doc_to_target": "gold",
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
@@ -72,16 +73,20 @@ def agreement(samples, ours):
     return f"{', '.join(figures)}; no item's log-likelihood differs by more than {gap:.1e}"
 
 
-def main(arguments, work):
-    base = Path(snapshot_download(BASE, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+def questions(work):
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        return compare(Path(folder), inputs.base(work, inputs.SMALL))
+
+
+def compare(work, base):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(work / "datasets")}
-    write_tasks(work, arguments.data, arguments.rows, arguments.prompt.replace("\\n", "\n"))
-    adapter, suite, scratch = arguments.adapter, work / "suite.yaml", work / "scratch"
+    write_tasks(work)
+    adapter, suite, scratch = ADAPTER, work / "suite.yaml", work / "scratch"
     options = ["--base", base, "--trained-on", "none", "--device", "cpu"]
 
     def ours(home, *words):
         places = [f"ADAPTERCTL_HOME={home}", f"ADAPTERCTL_CACHE={home / 'cache'}"]
-        return ["env", *places, *ADAPTERCTL, *words, *options]
+        return ["env", *places, CLI, *words, *options]
 
     def from_stored(*words):
         return ["cp", "-r", work / "stored", scratch / "home"], ours(scratch / "home", *words)
@@ -95,43 +100,25 @@ def main(arguments, work):
             lm_eval(work, "base", f"pretrained={base}"),
             lm_eval(work, "adapter", f"pretrained={base},peft={adapter}"),
         ),
-        "gate, nothing stored": ours(scratch, *gate),
-        "gate, the base's scores stored": in_turn(
-            *from_stored(*gate), ["cp", "-rT", scratch / "home", work / "both"]
-        ),
-        "gate, all stored": ours(work / "both", *gate),
+        COLD: ours(scratch, *gate),
+        STORED: in_turn(*from_stored(*gate), ["cp", "-rT", scratch / "home", work / "both"]),
+        "`gate`, all stored": ours(work / "both", *gate),
         # `eval run` does all of the gate's work, and exits with 0 whatever the adapter is like.
-        GENERAL: in_turn(*from_stored("eval", "run", adapter)),
+        "the general suite instead, the base's scores stored": in_turn(
+            *from_stored("eval", "run", adapter)
+        ),
     }
-    timings = side_by_side(commands, scratch, [base], arguments.rounds)
-    print(f"| {arguments.rows} questions | Median | Range | Peak memory | Speed-up |")
-    print("|---|---|---|---|---|")
-    for name, found in timings.items():
-        ratio = "" if name == GENERAL else f"{timings[PEER].seconds / found.seconds:.1f}x"
-        print(
-            f"| {name} | {found.seconds:.1f} s | {found.fastest:.1f}-{found.slowest:.1f} s "
-            f"| {found.megabytes / 1000:.2f} GB | {ratio} |"
-        )
+    timings = side_by_side(commands, scratch, [base], rounds=1)
+    rows = [
+        [name, found, found.peak, found.speed_up(timings[PEER]) if name in (COLD, STORED) else ""]
+        for name, found in timings.items()
+    ]
+    lines = [table([f"{ROWS} questions", "Seconds", "Peak MB", "Faster than lm-eval"], rows), ""]
     os.environ["ADAPTERCTL_HOME"] = str(work / "both")
     for name, reference in (("base", None), ("adapter", adapter)):
         found = adapterctl.eval_run(
             reference, suite=suite, base=base, trained_on="none", per_item=True
         )
-        print(f"\n{name}: {agreement(max((work / name).rglob('samples_*')), found.tasks[0])}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "data",
-        type=Path,
-        nargs="?",
-        default=ROOT.parent / "shared/data/eval/arc_easy_test.jsonl",
-        help="JSON Lines, with choices and gold in each row.",
-    )
-    parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument("--prompt", default="{query}\\nAnswer:")
-    parser.add_argument("--adapter", type=Path, default=ROOT / "examples" / "alert-parser")
-    parser.add_argument("--rounds", type=int, default=1)
-    with tempfile.TemporaryDirectory(prefix="adapterctl-bench-") as folder:
-        main(parser.parse_args(), Path(folder))
+        samples = max((work / name).rglob("samples_*"))
+        lines.append(f"- The {name}: {agreement(samples, found.tasks[0])}.")
+    return "\n".join(lines)

@@ -1,16 +1,11 @@
-"""Time `report` on a registry of 1,000 different versions.
+"""Fill a registry with different versions, for `report`.
 
-Each version has sizes of its own for every linear layer of SmolLM2-135M-Instruct, a tag, a note,
-a parent, and a verdict under the general suite on made-up scores. The first is really added. The
-others are written straight to the database, since a report reads no weights.
+Each has sizes of its own for every module, a tag, a note, a parent, and a verdict under the general
+suite on made-up scores. The first is really added. The others are written straight to the database,
+since a report reads no weights.
 """
 
-import argparse
-import os
-import sys
-import tempfile
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -22,13 +17,9 @@ from adapterctl.registry import aliases, results, sizes, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
 from adapterctl.registry.values import File, Parent, Result
-from benchmarks import inputs
-from benchmarks.timing import side_by_side
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = "adapter_model.safetensors"
 EACH = 10
-CLI = Path(sys.executable).with_name("adapterctl")
 
 
 def made_up(suite, random, harm):
@@ -45,7 +36,7 @@ def made_up(suite, random, harm):
 
 
 def judge(session, row, suite, random):
-    base = Run(BASE, row.base.fingerprint, list(made_up(suite, random, 0)))
+    base = Run("base", row.base.fingerprint, list(made_up(suite, random, 0)))
     run = Run(row.label, row.digest, list(made_up(suite, random, random.exponential(0.5))))
     subject, verdict = results.subject_of(row), decide(suite, base, run)
     for task, scores in zip(suite.tasks, run.scores, strict=True):
@@ -76,35 +67,3 @@ def fill(folder, base, adapter, total):
                 versions.annotate(session, row, {"team": f"team-{number % 7}"}, f"Run {number}.")
                 judge(session, row, suite, random)
                 aliases.promote(session, row, "staging")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--versions", type=int, default=1000)
-    parser.add_argument("--rank", type=int, default=8)
-    arguments = parser.parse_args()
-    work, total = arguments.work.absolute(), arguments.versions
-    base = inputs.base(work, BASE)
-    adapter = inputs.adapter(work, base, arguments.rank)
-    home = work / f"report-{total}-r{arguments.rank}"
-    inputs.once(home, lambda folder: fill(folder, base, adapter, total))
-    os.environ["ADAPTERCTL_HOME"] = str(home)
-    scratch = work / "report-scratch"
-
-    command = [CLI, "report", "-o", scratch / "site"]
-    found = side_by_side(
-        {f"`report`, {total:,} versions": command}, scratch, [home], arguments.rounds
-    )
-    print("| Run | Seconds (range) | Peak MB |")
-    print("|---|---|---|")
-    for name, own in found.items():
-        spread = f"{own.fastest:.1f}-{own.slowest:.1f}"
-        print(f"| {name} | {own.seconds:.1f} ({spread}) | {own.megabytes:.0f} |")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,10 @@
 """The benchmark's bases and adapters. Each is made once, and kept in the work folder."""
 
+import functools
 import json
 import shutil
+import subprocess
+import venv
 from pathlib import Path
 
 import torch
@@ -10,6 +13,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATE_SIZE = 0.004  # Of the weights' size, as a typical fine-tune's is.
 ALPHA_PER_RANK = 2
 
@@ -31,6 +35,16 @@ def once(folder, make):
         make(partial)
         partial.rename(folder)
     return folder
+
+
+def peer(work, program, *requirements):
+    """A peer's program, installed in an environment of its own."""
+    path = work / f"{program.partition('-')[0]}-environment" / "bin" / program
+    if not path.exists():
+        venv.create(path.parents[1], with_pip=True)
+        install = [path.with_name("python"), "-m", "pip", "install", "--quiet", *requirements]
+        subprocess.run(install, check=True)
+    return path
 
 
 def base(work, name):
@@ -74,9 +88,11 @@ def write_shaped(config, folder):
         group = name.split(".")[2] if ".layers." in name else name
         shards.setdefault(group, {})[name] = tensor.shape
     index = {}
+    # Drawing 8 billion numbers would take minutes, so the layers are alike.
+    draw = functools.cache(lambda shape, _: torch.empty(shape).normal_(std=0.02).bfloat16())
     for number, shapes in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {n: torch.empty(s).normal_(std=0.02).bfloat16() for n, s in shapes.items()}
+        tensors = {name: draw(shape, n) for n, (name, shape) in enumerate(shapes.items())}
         save_file(tensors, folder / file, {"format": "pt"})
         index |= dict.fromkeys(shapes, file)
     (folder / "model.safetensors.index.json").write_text(
@@ -84,7 +100,7 @@ def write_shaped(config, folder):
     )
 
 
-def adapter(work, folder, rank, dora=False):
+def adapter(work, folder, rank, dora=False, size=UPDATE_SIZE):
     """Random factors on every linear layer of the blocks."""
 
     def make(target):
@@ -92,7 +108,7 @@ def adapter(work, folder, rank, dora=False):
         tensors, targets = {}, set()
         for module, weight in linear_layers(folder):
             outputs, inputs = weight.shape
-            spread = UPDATE_SIZE * weight[:64].float().std() / (ALPHA_PER_RANK * rank**0.5)
+            spread = size * weight[:64].float().std() / (ALPHA_PER_RANK * rank**0.5)
             key = f"base_model.model.{module}"
             tensors[f"{key}.lora_A.weight"] = torch.randn(rank, inputs) / 50
             tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, rank) * spread * 50
@@ -103,9 +119,21 @@ def adapter(work, folder, rank, dora=False):
         save_file(tensors, target / "adapter_model.safetensors")
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "use_dora": dora, "r": rank}
         config |= {"lora_alpha": ALPHA_PER_RANK * rank, "target_modules": sorted(targets)}
+        config |= {"base_model_name_or_path": str(folder)}
         (target / "adapter_config.json").write_text(json.dumps(config))
 
     return once(work / f"{folder.name}-r{rank}{'-dora' * dora}", make)
+
+
+def vary(model, folder, number):
+    """Adapters from one training script: the same settings, and other values in every tensor."""
+    tensors = load_file(model / "adapter_model.safetensors")
+    for n in range(number):
+        (target := folder / f"tenant-{n:03}").mkdir()
+        shutil.copy(model / "adapter_config.json", target)
+        varied = {key: tensor * (1 + (n + 1) / number) for key, tensor in tensors.items()}
+        save_file(varied, target / "adapter_model.safetensors", {"format": "pt"})
+    return sorted(folder.glob("tenant-*"))
 
 
 def linear_layers(folder):

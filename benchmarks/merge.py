@@ -1,21 +1,16 @@
-"""Time merges beside a file copy and beside PEFT, and print the tables of docs/performance.md.
+"""Merges, beside a file copy and beside PEFT."""
 
-Linux only. It needs about 60 GB of disk, and nothing else running.
-"""
-
-import argparse
 import json
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.timing import side_by_side
+from benchmarks.inputs import LARGE, SMALL
+from benchmarks.page import table
+from benchmarks.timing import CLI, side_by_side
 
-LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTERCTL = [sys.executable, "-m", "adapterctl"]
+ROUNDS = 3
 COPY, PEFT = "`cp` + `sync`", "PEFT"
 
 PEFT_MERGE = """
@@ -30,17 +25,17 @@ PEFT_QLORA = """
 import sys
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
-adapter, base, output, dequantize = sys.argv[1:]
+adapter, base, output, flag = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(base, device_map="cpu")
-model = PeftModel.from_pretrained(model.dequantize() if dequantize else model, adapter)
+model = PeftModel.from_pretrained(model.dequantize() if flag == "--dequantize" else model, adapter)
 model.merge_and_unload().save_pretrained(output, save_original_format=False)
 """
 PYTHON_CALL = "import sys, adapterctl; adapterctl.merge(sys.argv[1], sys.argv[3], base=sys.argv[2])"
 
 
 class Bench:
-    def __init__(self, work, name, rounds):
-        self.work, self.name, self.rounds = work, name, rounds
+    def __init__(self, work, name):
+        self.work = work
         self.base = inputs.base(work, name)
         self.floats = inputs.base(work, name.removesuffix(":nf4"))
         self.scratch = work / "scratch"
@@ -54,25 +49,18 @@ class Bench:
         return folder
 
     def script(self, label, script, *more):
-        self.commands[label] = [
-            sys.executable,
-            "-c",
-            script,
-            self.adapter(),
-            self.base,
-            self.output,
-            *more,
-        ]
+        paths = self.adapter(), self.base, self.output
+        self.commands[label] = [sys.executable, "-c", script, *paths, *more]
 
-    def merge(self, label, *options, **adapter):
+    def merge(self, label, *options, keep=False, **adapter):
         """Add a merge, and run it once, which warms adapterctl's own caches."""
-        command = [*ADAPTERCTL, "merge", self.adapter(**adapter), "--base", self.base, *options]
+        command = [CLI, "merge", self.adapter(**adapter), "--base", self.base, *options]
         self.commands[label] = [*command, "-o", self.output]
         shutil.rmtree(kept := self.work / "merged", ignore_errors=True)
         done = subprocess.run([*command, "-o", kept, "--json"], check=True, capture_output=True)
         result = json.loads(done.stdout)
         self.undo[label] = (result["corrections_bytes"] or 0) / self.size()
-        return kept
+        return kept if keep else shutil.rmtree(kept)
 
     def first_ever(self, label):
         cold = ["env", f"ADAPTERCTL_CACHE={self.scratch / 'cache'}"]
@@ -82,80 +70,89 @@ class Bench:
         return sum(path.stat().st_size for path in self.base.glob("*.safetensors"))
 
     def report(self):
-        timings = side_by_side(self.commands, self.scratch, self.warm, self.rounds)
-        shutil.rmtree(self.work / "merged")
-        print(f"\n### {self.name.rpartition('/')[2]}, {self.size() / 1e9:.2f} GB\n")
-        print("| Run | Seconds (range) | Of a copy | Faster than PEFT | Peak MB | Corrections |")
-        print("|---|---|---|---|---|---|")
-        for label, found in timings.items():
-            beside_peft = PEFT in timings and label.startswith(("merge", "`adapterctl"))
-            cells = [
-                label,
-                f"{found.seconds:.2f} ({found.fastest:.2f}-{found.slowest:.2f})",
-                f"{found.seconds / timings[COPY].seconds:.2f}x",
-                f"{timings[PEFT].seconds / found.seconds:.1f}x" if beside_peft else "",
-                f"{found.megabytes:,.0f}",
+        timings = side_by_side(self.commands, self.scratch, self.warm, ROUNDS)
+        shutil.rmtree(self.work / "merged", ignore_errors=True)
+        peft = timings.get(PEFT)
+        rows = [
+            [
+                *(label, found, found.share(timings[COPY])),
+                found.speed_up(peft) if peft and label.startswith(("merge", "`adapterctl")) else "",
+                found.peak,
                 f"{self.undo[label]:.2%}" if self.undo.get(label) else "",
             ]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            for label, found in timings.items()
+        ]
+        titles = ["Seconds (range)", "Of a copy", "Faster than PEFT", "Peak MB", "Corrections"]
+        return table([f"{self.size() / 1e9:.2f} GB", *titles], rows)
 
 
-def against_peft(bench):
+def against_peft(work, name):
+    bench = Bench(work, name)
     bench.script(PEFT, PEFT_MERGE)
-    merged = bench.merge("merge")
+    merged = bench.merge("merge", keep=True)
     bench.script("`adapterctl.merge()`", PYTHON_CALL)
     bench.first_ever("merge")
     bench.warm.add(merged)
-    bench.commands["unmerge"] = [*ADAPTERCTL, "unmerge", merged, "-o", bench.output]
-    bench.commands["verify --quick"] = [*ADAPTERCTL, "verify", merged, "--quick"]
+    bench.commands["unmerge"] = [CLI, "unmerge", merged, "-o", bench.output]
+    bench.commands["verify --quick"] = [CLI, "verify", merged, "--quick"]
+    return bench.report()
 
 
-def variants(bench):
+def from_nf4(work, flag):
+    bench = Bench(work, f"{LARGE}:nf4")
+    bench.script(PEFT, PEFT_QLORA, flag)
+    bench.merge(f"merge {flag}", flag)
+    bench.first_ever(f"merge {flag}")
+    return bench.report()
+
+
+def alone(work, name):
+    bench = Bench(work, name)
+    bench.merge("merge")
+    try:
+        return bench.report()
+    finally:
+        shutil.rmtree(bench.base)  # It is quick to make, and large.
+
+
+def headline(work):
+    return against_peft(work, LARGE)
+
+
+def small(work):
+    return against_peft(work, SMALL)
+
+
+def gpt2(work):
+    return against_peft(work, "openai-community/gpt2")
+
+
+def experts(work):
+    return against_peft(work, "moe-1.4b-shape")
+
+
+def dequantize(work):
+    return from_nf4(work, "--dequantize")
+
+
+def requantize(work):
+    return from_nf4(work, "--requantize")
+
+
+def float16(work):
+    return alone(work, f"{LARGE}:float16")
+
+
+def large(work):
+    return alone(work, "llama-8b-shape")
+
+
+def options(work):
+    bench = Bench(work, LARGE)
     for rank in (8, 16, 64, 256):
         bench.merge(f"rank {rank}", rank=rank)
     bench.merge("rank 16, unbiased", "--rounding", "unbiased")
     bench.merge("rank 16, DoRA", dora=True)
     bench.merge("rank 16, --dequantize", "--dequantize")
     bench.merge("rank 16, --requantize", "--requantize")
-
-
-def dequantised(bench):
-    bench.script(PEFT, PEFT_QLORA, "dequantize")
-    bench.merge("merge --dequantize", "--dequantize")
-    bench.first_ever("merge --dequantize")
-
-
-def requantised(bench):
-    bench.script(PEFT, PEFT_QLORA, "")
-    bench.merge("merge --requantize", "--requantize")
-    bench.first_ever("merge --requantize")
-
-
-def alone(bench):
-    bench.merge("merge")
-
-
-SUITES = {
-    "headline": (LARGE, against_peft),
-    "variants": (LARGE, variants),
-    "dequantize": (f"{LARGE}:nf4", dequantised),
-    "requantize": (f"{LARGE}:nf4", requantised),
-    "float16": (f"{LARGE}:float16", alone),
-    "8b": ("llama-8b-shape", alone),
-    "moe": ("moe-1.4b-shape", against_peft),
-    "small": (SMALL, against_peft),
-    "gpt2": ("openai-community/gpt2", against_peft),
-}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"Any of {', '.join(SUITES)}. Default: all.")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    arguments = parser.parse_args()
-    for suite in arguments.suites or SUITES:
-        name, fill = SUITES[suite]
-        fill(bench := Bench(arguments.work, name, arguments.rounds))
-        bench.report()
+    return bench.report()

@@ -1,20 +1,14 @@
-"""Time ONNX exports beside PEFT's merge and onnxruntime-genai's builder, and their graphs' speed.
+"""ONNX exports beside PEFT's merge and onnxruntime-genai's builder, and their graphs' speed."""
 
-Linux only. The larger model needs 25 GB of disk and 12 GB of memory, for the peer.
-"""
-
-import argparse
 import os
 import shutil
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.merge import ADAPTERCTL, LARGE, SMALL
-from benchmarks.timing import measure, side_by_side
+from benchmarks.page import table
+from benchmarks.timing import CLI, measure, side_by_side
 
 PEER = "PEFT merge + builder"
 PEER_SCRIPT = """
@@ -31,49 +25,61 @@ del model
 job = (None, merged, output, "fp32", "cpu", output + "-cache")
 builder.create_model(*job, **builder.parse_extra_options(*job, ["hf_token=false"]))
 """
-SUITES = {"small": (SMALL, 3), "large": (LARGE, 1)}  # With their rounds.
-PROMPT, TOKENS, TRIES = 32, 48, 7
+PROMPT, TOKENS, TRIES = 32, 48, 9
+
+# Importing PEFT would otherwise wait for the Hub. This process's own downloads are unaffected.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def export(base, adapter, output, *options):
+    return [CLI, "export", "onnx", adapter, "--base", base, "-o", output, "--no-verify", *options]
+
+
+def peer(base, adapter, output):
+    return [sys.executable, "-c", PEER_SCRIPT, adapter, base, output]
 
 
 def exports(work, name, rounds):
-    base, scratch, cache = inputs.base(work, name), work / "scratch", work / "onnx-cache"
+    base, scratch = inputs.base(work, name), work / "scratch"
     first, second = (inputs.adapter(work, base, rank) for rank in (8, 16))
-    kept = work / "onnx-graphs"
-
-    def export(adapter, output, *options, cache=cache):
-        command = [*ADAPTERCTL, "export", "onnx", adapter, "--base", base, "-o", output]
-        return ["env", f"ADAPTERCTL_CACHE={cache}", *command, "--no-verify", *options]
-
-    def peer(output):
-        return [sys.executable, "-c", PEER_SCRIPT, second, base, output]
 
     def new_base():
         """A cache that has the merge's machine code, and has never seen this base."""
-        shutil.copytree(cache / "kernels", scratch / "cache/kernels")
+        shutil.copytree(work / "cache/kernels", scratch / "cache/kernels")
 
-    for folder in (kept, cache / "graphs"):
-        shutil.rmtree(folder, ignore_errors=True)
-    measure(export(first, kept / "merged"))
-    if name == SMALL:
-        measure(peer(kept / "builder"))
-        measure(export(second, kept / "swappable", "--swappable"))
-        for bits in ("int8", "int4"):
-            measure(export(second, kept / bits, "--quantize", bits))
+    side_by_side({"fill the cache": export(base, first, scratch / "out")}, scratch, [], 1)
+    ours = export(base, second, scratch / "out")
     commands = {
-        PEER: peer(scratch / "out"),
-        "first export": export(second, scratch / "out", cache=scratch / "cache"),
-        "next adapter": export(second, scratch / "out"),
+        PEER: peer(base, second, scratch / "out"),
+        "first export": ["env", f"ADAPTERCTL_CACHE={scratch / 'cache'}", *ours],
+        "next adapter": ours,
     }
     timings = side_by_side(commands, scratch, [base, second], rounds, new_base)
-    print(f"\n### {name.rpartition('/')[2]}, float32\n")
-    print("| Run | Seconds (range) | Faster than the peer | Peak MB |\n|---|---|---|---|")
-    for label, found in timings.items():
-        seconds = f"{found.seconds:.2f} ({found.fastest:.2f}-{found.slowest:.2f})"
-        ratio = timings[PEER].seconds / found.seconds
-        print(f"| {label} | {seconds} | {ratio:.1f}x | {found.megabytes:,.0f} |", flush=True)
-    if name == SMALL:
-        speeds(kept)
-    shutil.rmtree(kept)
+    rows = [
+        [label, found, "" if label == PEER else found.speed_up(timings[PEER]), found.peak]
+        for label, found in timings.items()
+    ]
+    return table(["Run", "Seconds (range)", "Faster than the peer", "Peak MB"], rows)
+
+
+def small(work):
+    return exports(work, inputs.SMALL, rounds=3)
+
+
+def large(work):
+    return exports(work, inputs.LARGE, rounds=1)
+
+
+def decoding(work):
+    base = inputs.base(work, inputs.SMALL)
+    adapter = inputs.adapter(work, base, 16)
+    shutil.rmtree(kept := work / "scratch", ignore_errors=True)
+    measure(export(base, adapter, kept / "merged"))
+    measure(peer(base, adapter, kept / "builder"))
+    measure(export(base, adapter, kept / "swappable", "--swappable"))
+    for bits in ("int8", "int4"):
+        measure(export(base, adapter, kept / bits, "--quantize", bits))
+    return speeds(kept)
 
 
 def speeds(kept):
@@ -102,23 +108,9 @@ def speeds(kept):
             for _ in range(TOKENS):
                 generator.generate_next_token()
             rates[label].append(TOKENS / (time.process_time() - start))
-    print("\n| Graph | Tokens a second (range) | Of the builder's |\n|---|---|---|")
+    rows = []
     for label, found in rates.items():
         share = statistics.median(a / b for a, b in zip(found, rates["builder"], strict=True))
         rate = f"{statistics.median(found):.1f} ({min(found):.1f}-{max(found):.1f})"
-        print(f"| {label} | {rate} | {share:.0%} |", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"Any of {', '.join(SUITES)}. Default: all.")
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    arguments = parser.parse_args()
-    # Importing PEFT would otherwise wait for the Hub. This process's own downloads are unaffected.
-    os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-    for suite in arguments.suites or SUITES:
-        name, rounds = SUITES[suite]
-        exports(arguments.work, name, arguments.rounds or rounds)
+        rows.append([label, rate, f"{share:.1%}"])
+    return table(["Graph", "Tokens a second (range)", "Of the builder's"], rows)

@@ -1,12 +1,6 @@
-"""Export real models to ONNX, with verification, and print how far each is from its adapter.
+"""Real models exported to ONNX with verification, and how far each is from its adapter."""
 
-The largest needs 12 GB of memory, so it runs only when it is named.
-"""
-
-import argparse
 import shutil
-import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -16,23 +10,15 @@ from huggingface_hub import snapshot_download
 import adapterctl
 from adapterctl.adapters.peft_layers import import_bitsandbytes
 from benchmarks import inputs
-from benchmarks.merge import LARGE, SMALL
+from benchmarks.page import table
 
 MODELS = {
-    "smollm2": (SMALL, "AutoModelForCausalLM", "CAUSAL_LM"),
-    "gpt2": ("openai-community/gpt2", "AutoModelForCausalLM", "CAUSAL_LM"),
-    "roberta": ("FacebookAI/roberta-base", "AutoModelForSequenceClassification", "SEQ_CLS"),
-    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification", None),
-    "t5": ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
-    "whisper": ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", None),
-    "large": (LARGE, None, None),
-}
-FORMS = {
-    "float32": {},
-    "swappable": {"swappable": True},
-    "float16": {"dtype": "float16"},
-    "int8": {"quantize": "int8"},
-    "int4": {"quantize": "int4"},
+    inputs.SMALL: ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "openai-community/gpt2": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "FacebookAI/roberta-base": ("AutoModelForSequenceClassification", "SEQ_CLS"),
+    "google/vit-base-patch16-224": ("AutoModelForImageClassification", None),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "openai/whisper-tiny": ("AutoModelForSpeechSeq2Seq", None),
 }
 FILES = ["*.json", "*.txt", "*.model", "model.safetensors"]
 
@@ -54,41 +40,15 @@ def adapter(work, base, loader, task):
                 up *= 0.02 * layer.weight.norm() / layer.get_delta_weight("default").norm().item()
         attached.save_pretrained(folder)
 
-    if loader is None:
-        return inputs.adapter(work, base, 16)
     return inputs.once(work / f"{base.name}-onnx", make)
 
 
-def row(name, form, source, base, output):
-    start = time.process_time()
-    result = adapterctl.export_onnx(source, output, base=base, **FORMS[form])
-    megabytes = sum(path.stat().st_size for path in output.glob("*.onnx*")) / 1e6
-    [found] = result.adapters
-    cells = [
-        *(name.rpartition("/")[2], form, result.exporter, f"{megabytes:,.0f}"),
-        *(f"{result.difference:.1e}", f"{found.strength:.3f}", f"{found.distance:.2g}"),
-        f"{time.process_time() - start:.0f}{' (cached)' * result.cached}",
-    ]
-    print(f"| {' | '.join(cells)} |", flush=True)
-    shutil.rmtree(output)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"Any of {', '.join(MODELS)}.")
-    parser.add_argument("--forms", default="float32", help=f"Any of {','.join(FORMS)}.")
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    arguments = parser.parse_args()
-    print(
-        "| Model | Form | Exporter | MB | Largest difference | Strength | Distance | CPU seconds |"
-    )
-    print("|---" * 8 + "|")
-    for key in arguments.models or list(MODELS)[:-1]:
-        name, *kind = MODELS[key]
+def differences(work):
+    rows = []
+    for name, kind in MODELS.items():
         base = Path(snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*"))
-        source = adapter(arguments.work, base, *kind)
-        for form in arguments.forms.split(","):
-            shutil.rmtree(output := arguments.work / "onnx-checked", ignore_errors=True)
-            row(name, form, source, base, output)
+        shutil.rmtree(output := work / "scratch", ignore_errors=True)
+        result = adapterctl.export_onnx(adapter(work, base, *kind), output, base=base)
+        figures = f"{result.difference:.1e}", f"{result.adapters[0].strength:.3f}"
+        rows.append([name.rpartition("/")[2], result.exporter, *figures])
+    return table(["Model", "Exporter", "Largest difference", "Strength"], rows)

@@ -1,19 +1,14 @@
-"""Time the registry's commands with 100,000 versions, beside the same through MLflow's client.
+"""The registry's commands with 100,000 versions, beside the same through MLflow's client.
 
-MLflow is installed into an environment of its own in the work folder. Both use SQLite, and both
-are filled by copying the rows of a version that was really added.
+Both use SQLite, and both are filled by copying the rows of a version that was really added.
 """
 
-import argparse
 import os
 import shutil
 import sqlite3
 import subprocess
 import sys
-import tempfile
-import venv
 from contextlib import closing
-from pathlib import Path
 
 import adapterctl
 from adapterctl.registry import results, verdicts, versions
@@ -21,42 +16,43 @@ from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
 from adapterctl.registry.values import Result
 from benchmarks import inputs
-from benchmarks.timing import side_by_side
+from benchmarks.inputs import LARGE as BASE
+from benchmarks.page import table
+from benchmarks.timing import CLI, side_by_side
 
 NAMES, EACH = 1000, 100
-BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-CLI = Path(sys.executable).with_name("adapterctl")
+ROUNDS = 5
 CLIENT = "import mlflow; c = mlflow.MlflowClient('sqlite:///{0}', 'sqlite:///{0}'); "
 
 
 def multiply(file, plan):
     """Copy each table's rows once for every ``i``, with the given columns worked out anew."""
     with closing(sqlite3.connect(file)) as database, database:
-        for table, (copies, changes) in plan.items():
-            columns = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
-            values = ", ".join(changes.get(name, f'"{name}"') for name in columns)
+        for name, (copies, changes) in plan.items():
+            columns = [row[1] for row in database.execute(f"PRAGMA table_info({name})")]
+            values = ", ".join(changes.get(column, f'"{column}"') for column in columns)
             database.execute(
                 "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i + 1 < ?) "
-                f"INSERT INTO {table} SELECT {values} FROM n, {table}",
+                f"INSERT INTO {name} SELECT {values} FROM n, {name}",
                 [copies],
             )
 
 
-def fill_ours(folder, adapter):
+def fill_ours(folder, adapter, base, each=EACH):
     from adapterctl.evaluation.suites import load_suite
 
     with adapterctl.Registry(folder / "registry.db") as registry:
-        registry.add(adapter, "first", base=BASE, tags={"team": "cx"})
+        registry.add(adapter, "first", base=base, tags={"team": "cx"})
         with Database().writing() as session:
             subject = results.subject_of(versions.resolve(session, parse("first")))
             results.put(session, "key", subject, Result("arc", {"acc": 0.5}, 400))
             verdicts.record(session, subject, "general", load_suite("general").digest, "pass", {})
-    total, digest = NAMES * EACH, "printf('%064d', i)"
+    total, digest = NAMES * each, "printf('%064d', i)"
     version = {"name": f"'adapter-' || (i % {NAMES})", "number": f"i / {NAMES} + 1"}
     multiply(
         folder / "registry.db",
         {
-            "names": (NAMES, {"name": "'adapter-' || i", "last_number": str(EACH)}),
+            "names": (NAMES, {"name": "'adapter-' || i", "last_number": str(each)}),
             "versions": (total, version | {"id": "i + 2", "digest": digest}),
             "files": (total, {"version_id": "i + 2"}),
             "tags": (total, {"version_id": "i + 2"}),
@@ -85,26 +81,11 @@ def fill_mlflow(folder, python):
     )
 
 
-def mlflow_python(work):
-    python = work / "mlflow-environment" / "bin" / "python"
-    if not python.with_name("mlflow").exists():
-        venv.create(python.parents[1], with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "mlflow==3.19.*"], check=True)
-    return python
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--work", type=Path, default=Path(tempfile.gettempdir(), "adapterctl-bench")
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1"}
-    work = arguments.work.absolute()
-    python, base = mlflow_python(work), inputs.base(work, BASE)
+def commands(work):
+    python = inputs.peer(work, "mlflow", "mlflow==3.19.*").with_name("python")
+    base = inputs.base(work, BASE)
     small, large = (inputs.adapter(work, base, rank) for rank in (1, 16))
-    ours = inputs.once(work / "registry", lambda folder: fill_ours(folder, small))
+    ours = inputs.once(work / "registry", lambda folder: fill_ours(folder, small, BASE))
     theirs = inputs.once(work / "mlflow", lambda folder: fill_mlflow(folder, python))
 
     def client(code):
@@ -149,21 +130,14 @@ def main():
             None,
         ),
     }
-    commands = {}
+    runs = {}
     for name, (line, call, peer) in pairs.items():
-        commands |= {(name, 0): [CLI, *line.split()], (name, 1): library(call)}
-        commands |= {(name, 2): client(peer)} if peer else {}
-    found = side_by_side(commands, live, [large], arguments.rounds, reset)
-    print("| Run | Seconds (range) | Peak MB | In Python | MLflow | Faster than MLflow |")
-    print("|---|---|---|---|---|---|")
+        runs |= {(name, 0): [CLI, *line.split()], (name, 1): library(call)}
+        runs |= {(name, 2): client(peer)} if peer else {}
+    found, rows = side_by_side(runs, live, [large], ROUNDS, reset), []
     for name in pairs:
         own, call, peer = (found.get((name, n)) for n in range(3))
-        beside = f"{peer.seconds:.2f} | {peer.seconds / own.seconds:.1f}x" if peer else " | "
-        print(
-            f"| {name} | {own.seconds:.2f} ({own.fastest:.2f}-{own.slowest:.2f}) | "
-            f"{own.megabytes:.0f} | {call.seconds:.2f} | {beside} |"
-        )
-
-
-if __name__ == "__main__":
-    main()
+        beside = [f"{peer.seconds:.2f}", own.speed_up(peer)] if peer else ["", ""]
+        rows.append([name, own, own.peak, f"{call.seconds:.2f}", *beside])
+    titles = ["Run", "Seconds (range)", "Peak MB", "In Python", "MLflow", "Faster than MLflow"]
+    return table(titles, rows)

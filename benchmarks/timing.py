@@ -6,6 +6,9 @@ import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+CLI = Path(sys.executable).with_name("adapterctl")
 
 # A child's peak memory starts at its parent's, so a small process does the starting.
 LAUNCHER = """
@@ -24,13 +27,30 @@ class Timing:
     slowest: float
     megabytes: float
 
+    def __str__(self):
+        median, low, high = (
+            f"{value:.{2 if self.seconds < 10 else 1}f}"
+            for value in (self.seconds, self.fastest, self.slowest)
+        )
+        return median if low == high else f"{median} ({low}-{high})"
+
+    @property
+    def peak(self):
+        return f"{self.megabytes:,.0f}"
+
+    def speed_up(self, peer):
+        return f"{peer.seconds / self.seconds:.1f}x"
+
+    def share(self, copy):
+        return f"{self.seconds / copy.seconds:.2f}x"
+
 
 def measure(command):
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER, *map(str, command)], capture_output=True, text=True
     )
     if done.returncode:
-        sys.exit(done.stderr)
+        raise RuntimeError(f"{command} failed:\n{done.stderr}")
     seconds, kilobytes = done.stdout.split()
     return float(seconds), int(kilobytes) * 1024 / 1e6
 

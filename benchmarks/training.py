@@ -1,9 +1,8 @@
-"""Time a training step and mixed-adapter decoding beside PEFT, in one process.
+"""A training step and mixed-adapter decoding beside PEFT, in one process.
 
 Each side's turns alternate, and the figures are medians.
 """
 
-import argparse
 import statistics
 import time
 
@@ -22,11 +21,13 @@ from adapterctl.training.losses import Learner
 from adapterctl.training.products import use_onednn
 from adapterctl.training.settings import Settings
 from adapterctl.training.tokens import Encoder, Sample
+from benchmarks.page import table
 from examples.make_tutorial_data import BASE, tickets
 
 RANK, ALPHA = 16, 32
 ROWS, PROMPT_TOKENS = 32, 8
 IGNORED = -100
+ROUNDS = 5
 
 
 def load():
@@ -38,14 +39,14 @@ def lora_config(**options):
     return peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", **options)
 
 
-def medians(actions, rounds, clock):
+def medians(actions, rounds):
     """The first round only warms up."""
     times = [[] for _ in actions]
     for _ in range(1 + rounds):
         for action, found in zip(actions, times, strict=True):
-            start = clock()
+            start = time.perf_counter()
             action()
-            found.append(clock() - start)
+            found.append(time.perf_counter() - start)
     return [statistics.median(found[1:]) for found in times]
 
 
@@ -88,13 +89,13 @@ def chat_rows():
     return Encoder(model, None).encode(examples, skip_long=False)[0]
 
 
-def training(rounds, clock):
+def training():
     generator = np.random.default_rng(0)
     texts = [[Sample.of([n], generator.integers(1000, size=63).tolist())] for n in range(4)]
     for name, rows in (("4 texts of 64 tokens", texts), ("8 chat rows", chat_rows())):
         theirs = usual_step(peft.get_peft_model(load(), lora_config()), rows)
         layers = usual_step(nn.apply_lora(load(), RANK, ALPHA), rows)
-        peer, same_loop, ours = medians([theirs, layers, our_step(rows)], rounds, clock)
+        peer, same_loop, ours = medians([theirs, layers, our_step(rows)], ROUNDS)
         yield f"A step of `train`, {name}", ours, peer
         yield "The same with `nn.LoRALinear` in PEFT's loop", same_loop, peer
 
@@ -108,7 +109,7 @@ def decoder(model, **options):
 
 
 @torch.no_grad()
-def decoding(rounds, clock):
+def decoding():
     torch.manual_seed(0)
     names, ours = [f"a{n}" for n in range(ROWS)], load()
     theirs = peft.get_peft_model(load(), lora_config(), names[0])
@@ -135,22 +136,17 @@ def decoding(rounds, clock):
             strict=True,
         )
         assert (found - wanted).abs().max() < 1e-3 * (bare - wanted).abs().max()
-        alone, mixed, peer = medians(steps, 3 * rounds, clock)
+        alone, mixed, peer = medians(steps, 3 * ROUNDS)
         name = f"{ROWS} rows, {distinct} adapters, over the base's {1e3 * alone:.0f} ms"
         yield f"Decoding a token: {name}", mixed - alone, peer - alone
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    arguments = parser.parse_args()
+def steps(work):
     import_bitsandbytes()  # Before PEFT does, which would look for a kernel on the Hub.
     transformers.utils.logging.disable_progress_bar()
-    timer = time.process_time if arguments.cpu_time else time.perf_counter
-    print(f"{BASE} in float32, rank {RANK} on all linear layers.\n")
-    print("| | adapterctl | PEFT | PEFT / adapterctl |\n|---|---|---|---|")
-    for part in (training, decoding):
-        for label, own, other in part(arguments.rounds, timer):
-            figures = f"{1e3 * own:,.0f} ms | {1e3 * other:,.0f} ms | {other / own:.2f}"
-            print(f"| {label} | {figures} |", flush=True)
+    rows = [
+        [label, f"{1e3 * own:,.0f}", f"{1e3 * other:,.0f}", f"{other / own:.2f}x"]
+        for part in (training, decoding)
+        for label, own, other in part()
+    ]
+    return table(["Run", "adapterctl, ms", "PEFT, ms", "Faster than PEFT"], rows)

@@ -17,15 +17,20 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "alert-parser"
 def main(work, data):
     work.mkdir(parents=True, exist_ok=True)
     os.environ["ADAPTERCTL_HOME"] = str(work / "registry")
-    print(tables.recipes([(recipe, trained(recipe, data, work)[1]) for recipe in RECIPES]))
+    print(
+        tables.recipes([(recipe, trained(recipe, data, work)[1]) for recipe in RECIPES]), end="\n\n"
+    )
 
     candidates = [Candidate(recipe.name, work / recipe.name) for recipe in RECIPES]
     verdicts = {c.name: c.verdict() for c in [*candidates, Candidate(EXAMPLE.name, EXAMPLE)]}
-    print(tables.general(verdicts))
+    print(tables.general(verdicts), end="\n\n")
     harmless = [c for c, recipe in zip(candidates, RECIPES, strict=True) if not recipe.harmful]
-    print(tables.spreads(verdicts[EXAMPLE.name].tasks, [c.changes("general") for c in harmless]))
+    print(
+        tables.spreads(verdicts[EXAMPLE.name].tasks, [c.changes("general") for c in harmless]),
+        end="\n\n",
+    )
     public = public_suite(data, work)
-    print(tables.public({c.name: c.changes(public) for c in candidates}))
+    print(tables.public({c.name: c.changes(public) for c in candidates}), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,9 @@ import numpy as np
 from scipy.stats import skew, tstd
 
 from benchmarks.calibration.training import BATCH
+from benchmarks.page import table
 
 MARKS = {"pass": "{}", "inconclusive": "{}?", "refuse": "**{}**"}
-
-
-def table(header, rows):
-    head, *body = ("| " + " | ".join(map(str, cells)) + " |" for cells in [header, *rows])
-    return "\n".join([head, "|---" * len(header) + "|", *body, ""])
 
 
 def recipes(trained):
