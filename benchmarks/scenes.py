@@ -28,7 +28,7 @@ class Scene:
     layers: int = 12
     rank: int = 16
     adapters: int = 4
-    rows: int = 200
+    rows: int = 100
     versions: int = 10_000
 
     @property
