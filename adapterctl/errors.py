@@ -72,7 +72,13 @@ def condense(problems: Sequence[str]) -> list[str]:
 
 
 def install_hint(extra: str) -> str:
-    return f'Run `pip install ".[{extra}]"` in a clone of adapterctl.'
+    """Names the libraries themselves: on a package index, `adapterctl` may be someone else's."""
+    from importlib.metadata import requires
+
+    declared = (line.partition(";") for line in requires("adapterctl") or ())
+    names = (name.strip() for name, _, marker in declared if extra in re.split("['\"]", marker))
+    wanted = " ".join(f'"{name}"' for name in names)
+    return f"Run `pip install {wanted}` in adapterctl's environment, for its [{extra}] extra."
 
 
 def count(number: int, noun: str) -> str:
