@@ -57,14 +57,22 @@ def open_inputs(
     if failures or (faults and not at_hand):
         lines = [line for failure in failures for line in failure.lines]
         raise InputError(f"Can't use {some(map(str, references))}.", lines + faults)
-    if weights is None and len({adapter.fingerprint for adapter in adapters}) < len(adapters):
-        raise UsageError(
-            "The same adapter is given twice.", hint="To strengthen it in a merge, use --weights."
-        )
+    weights = weights_for(adapters, weights)
     checkpoint = checkpoint or recorded_base(adapters, workers)
     mismatches = [sources.check_base(a, checkpoint, allow_base_mismatch, workers) for a in adapters]
-    each = zip(adapters, weights or [1.0] * len(adapters), mismatches, strict=True)
-    return [Ingredient(a, float(weight), found[-1], note) for a, weight, note in each], checkpoint
+    each = zip(adapters, weights, mismatches, strict=True)
+    return [Ingredient(a, weight, found[-1], note) for a, weight, note in each], checkpoint
+
+
+def weights_for(adapters: list[Adapter], weights: Sequence[float] | None) -> list[float]:
+    """Each adapter's weight. With none given, the same tensors twice over are taken for a slip."""
+    if weights is not None:
+        return [float(weight) for weight in weights]
+    if len({adapter.fingerprint for adapter in adapters}) < len(adapters):
+        raise UsageError(
+            "The same adapter is given twice.", hint="To strengthen it, use --weights."
+        )
+    return [1.0] * len(adapters)
 
 
 def check_counts(
