@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -13,7 +14,7 @@ import adapterctl
 from benchmarks import cases
 from benchmarks.page import table
 from benchmarks.scenes import Scene
-from benchmarks.timing import CLI, measure
+from benchmarks.timing import CLI, measure, side_by_side
 from tests.support import hub, servers
 
 TITLES = ["Command, s", "10x", "Call, s", "10x", "The call grows", "Peak MB", "10x"]
@@ -72,6 +73,18 @@ def growth(work, dimension):
         rows = list(rows_of(pairs, prepare))
     sizes = " and ".join(f"{getattr(scene, dimension):,}" for scene in scenes)
     return table([f"{dimension.capitalize()}: {sizes}", *TITLES], rows)
+
+
+def start(work):
+    commands = {
+        "Python, doing nothing": [sys.executable, "-c", ""],
+        "`import adapterctl`": [sys.executable, "-c", "import adapterctl"],
+        "`adapterctl --help`": [CLI, "--help"],
+        "`adapterctl export onnx --help`": [CLI, "export", "onnx", "--help"],
+    }
+    return table(
+        ["Run", "Seconds (range)"], side_by_side(commands, work / "scratch", [], 9).items()
+    )
 
 
 def layers(work):

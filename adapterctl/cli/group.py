@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import io
+import sys
 
 import click
 
@@ -62,6 +64,8 @@ def main() -> None:
     # Imports make objects by the hundred thousand, and no garbage. Looking through them again and
     # again, and once more at exit, would take a fifth of a short command's time.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe can't take most of Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         verbs(prog_name="adapterctl")
     finally:

@@ -21,7 +21,7 @@ _SIZES = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "vocab_size"),
 )
-_MOST_LAYERS = 1000
+_MOST_LAYERS, _LARGEST_SIZE = 1000, 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ def read_config(base: Location) -> Json:
 def shape_of(config: Json, label: str) -> Shape:
     sizes = {name: config[name] for name in _SIZES if config.get(name) is not None}
     if wrong := [name for name, n in sizes.items() if not _is_size(n)]:
-        raise InputError(f"The {wrong[0]} of {label} is not a positive whole number.")
+        raise InputError(f"The {wrong[0]} of {label} is not from 1 to {_LARGEST_SIZE:,}.")
     if sizes.get("num_hidden_layers", 0) > _MOST_LAYERS:
         raise InputError(f"{label} has more than {_MOST_LAYERS:,} layers, which is the limit.")
     if plain := len(sizes) == len(_SIZES) and _written_out(config):
@@ -74,7 +74,7 @@ def shape_of(config: Json, label: str) -> Shape:
 
 
 def _is_size(value: object) -> TypeGuard[int]:
-    return type(value) is int and value > 0
+    return type(value) is int and 0 < value <= _LARGEST_SIZE
 
 
 def _written_out(config: Json) -> Shape | None:

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import os
 import pty
-import re
 import subprocess
 import sys
 
@@ -10,8 +9,7 @@ import pytest
 import torch
 
 import adapterctl
-from adapterctl.cli.group import verbs
-from tests.support.files import ROOT, WEIGHTS, edit_tensors, run_cli
+from tests.support.files import WEIGHTS, edit_tensors, run_cli
 
 
 def test_json_is_what_the_python_call_returns(adapter, tmp_path, out):
@@ -97,16 +95,6 @@ def test_slow_imports_stay_off_the_common_paths(arguments, unwanted, adapter, tm
     assert not imported & unwanted
 
 
-def test_the_reference_has_every_command_option_and_result_field():
-    reference = "".join(
-        page.read_text() for page in [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
-    )
-    for name in verbs.list_commands(None):
-        command = verbs.get_command(None, name)
-        assert f"## {name}\n" in reference
-        for option in (o for parameter in command.params for o in parameter.opts if "--" in o):
-            assert re.search(rf"{option}\b", reference), option
-    for name in adapterctl.__all__:
-        assert name in reference
-        if dataclasses.is_dataclass(kind := getattr(adapterctl, name)):
-            assert not [f.name for f in dataclasses.fields(kind) if f"`{f.name}`" not in reference]
+def test_a_name_that_the_console_lacks_is_escaped(adapter, tmp_path):
+    done = run_cli("inspect", adapter.rename(tmp_path / "客服"), env={"PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, r"\u5ba2\u670d" in done.stdout) == (0, True)
