@@ -25,7 +25,7 @@ settings.register_profile(
 settings.load_profile("quick")
 transformers.utils.logging.disable_progress_bar()
 transformers.utils.logging.set_verbosity_error()
-gc.set_threshold(200_000)  # As the command does.
+gc.set_threshold(1_000_000)  # As the command does.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

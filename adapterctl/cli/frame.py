@@ -17,6 +17,7 @@ from adapterctl.errors import AdapterctlError, InputError
 Result = TypeVar("Result")
 
 _INTERRUPTED = 130
+_MOST_INDENTED = 1000  # A longer list gets a line for each item, since indenting is slow.
 _NO_PROGRESS_BARS = (
     "HF_HUB_DISABLE_PROGRESS_BARS",
     "HF_DATASETS_DISABLE_PROGRESS_BARS",
@@ -71,10 +72,12 @@ def _fields(result: Any) -> dict[str, Any]:
     return {name: getattr(result, name) for name in result.__dataclass_fields__}
 
 
-def _as_json(value: object) -> str:
+def _as_json(value: object, indent: int | None = 2) -> str:
     """JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, list) and len(value) > _MOST_INDENTED:
+        return "[\n" + ",\n".join(_as_json(item, None) for item in value) + "\n]"
     text = json.dumps(value, default=_fields)
-    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2)
+    return json.dumps(json.loads(text, parse_constant=lambda name: None), indent=indent)
 
 
 def say(text: str, err: bool = False) -> None:

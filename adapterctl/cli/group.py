@@ -63,7 +63,7 @@ def verbs() -> None:
 def main() -> None:
     # Imports make objects by the hundred thousand, and no garbage. Looking through them again and
     # again, and once more at exit, would take a fifth of a short command's time.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe can't take most of Unicode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

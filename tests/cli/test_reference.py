@@ -3,17 +3,19 @@
 import dataclasses
 import inspect
 import re
-import typing
 
 import click
 
 import adapterctl
+from adapterctl.api.choices import ModelOptions
 from adapterctl.cli.group import verbs
+from adapterctl.training.settings import TrainingOptions
 from tests.support.files import ROOT
 
 PAGES = [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
 REFERENCE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 PUBLIC = {name: getattr(adapterctl, name) for name in adapterctl.__all__}
+OPTIONS = {"ModelOptions": ModelOptions, "TrainingOptions": TrainingOptions}
 
 
 def commands(group, path=()):
@@ -31,7 +33,7 @@ def absent(words):
 def keywords(function):
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield from typing.get_args(parameter.annotation)[0].__annotations__
+            yield from OPTIONS[re.search(r"(\w+)]", str(parameter.annotation))[1]].__annotations__
         elif parameter.kind is parameter.KEYWORD_ONLY:
             yield parameter.name
 

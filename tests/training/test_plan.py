@@ -97,7 +97,8 @@ def test_flops_and_activations_are_close_to_what_torch_counts(tmp_path):
     with hooks, FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 64, dtype=torch.long), use_cache=False)
     lora = plan.methods[1]
-    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    counts = counter.get_flop_counts()["Global"]
+    products = counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
     assert products == 64 * (plan.base_flops + lora.extra_flops)
     assert lora.activation_bytes == pytest.approx(sum(kept.values()), rel=0.1)
 
@@ -133,7 +134,8 @@ def test_a_hub_model_is_planned_without_its_weights_or_torch(hub):
     ("changes", "fault"),
     [
         ({"hidden_size": "4096"}, "hidden_size"),
-        ({"num_hidden_layers": 10**9}, "the limit"),
+        ({"num_hidden_layers": 10**6}, "the limit"),
+        ({"vocab_size": 10**400}, "vocab_size"),
         ({"model_type": "t5"}, "causal language model"),
         ({"model_type": "unheard-of"}, "unheard-of"),
     ],
