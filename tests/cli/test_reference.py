@@ -33,7 +33,9 @@ def absent(words):
 def keywords(function):
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield from OPTIONS[re.search(r"(\w+)]", str(parameter.annotation))[1]].__annotations__
+            yield from OPTIONS[
+                re.search(r"\w+Options", str(parameter.annotation))[0]
+            ].__annotations__
         elif parameter.kind is parameter.KEYWORD_ONLY:
             yield parameter.name
 
