@@ -2,20 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from adapterctl.adapters.updates import LowRank
 from adapterctl.algebra.differences import Pair, Survey, survey
-from adapterctl.algebra.fits import Budget, Fit
+from adapterctl.algebra.fits import Budget, Fit, Stored
 from adapterctl.algebra.sketching import approximate
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import InputError
 from adapterctl.parallel import Workers
-
-Stored = Mapping[Place, Tensor]
 
 
 def factor(

@@ -8,10 +8,10 @@ from adapterctl.adapters.entries import is_saved_module
 from adapterctl.adapters.keys import prefixes
 from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import comparing
-from adapterctl.algebra.comparing import Stored
-from adapterctl.algebra.fits import Budget, Outcome
+from adapterctl.algebra.fits import Budget, Outcome, Stored
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Layout, Place, Role, layout_of
+from adapterctl.checkpoints.routers import routers
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.merging.contributions import stored_at
@@ -123,7 +123,7 @@ def _factored(
     Those are routers, heads, and a vocabulary with new tokens. Models reach into their
     convolutions and position tables in ways that PEFT's wrappers don't allow for.
     """
-    blocks = {name.rsplit(".", 2)[0] for name, p in layout.parameters.items() if p.experts > 1}
+    routing = routers(layout)
 
     def takes_factors(name: str) -> bool:
         parameter = layout.parameters[name]
@@ -131,8 +131,7 @@ def _factored(
             return False
         if parameter.experts > 1:  # A class token has three dimensions too.
             return True
-        block, _, leaf = name.removesuffix(".weight").rpartition(".")
-        if not name.endswith(".weight") or (block in blocks and leaf in ("gate", "router")):
+        if not name.endswith(".weight") or name in routing:
             return False
         if parameter.sized_by == "vocabulary":
             return not has_new_tokens and parameter.kind in ("embedding", "linear")

@@ -1,5 +1,6 @@
 """How much rank an update may have, and how well that holds it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,9 +8,12 @@ from numpy.typing import NDArray
 
 from adapterctl.adapters.updates import LowRank, Replacement, Rows, Shift
 from adapterctl.checkpoints.layout import Place
+from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import UsageError
 
 Float64Array = NDArray[np.float64]
+Stored = Mapping[Place, Tensor]
+"""A model's tensors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +50,6 @@ class Fit:
     energy: float  # Of the update that they stand for.
     lost: float = 0.0  # Of their difference from it.
     noise: float = 0.0  # The part of `energy` that is a checkpoint's rounding.
-
-    @classmethod
-    def exact(cls, update: LowRank) -> "Fit":
-        return cls(update, update.norm() ** 2)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from adapterctl.adapters.updates import Replacement, Rows
-from adapterctl.algebra.comparing import Stored
+from adapterctl.algebra.fits import Stored
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.errors import InputError
 from adapterctl.merging.changes import Change, step_for

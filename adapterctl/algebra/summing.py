@@ -1,25 +1,22 @@
 """The weighted sum of adapters as one LoRA: exact, by stacking factors, or within a budget."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from adapterctl.adapters.stacking import whole
-from adapterctl.adapters.updates import LowRank, Replacement, Shift
-from adapterctl.algebra import comparing, saved
-from adapterctl.algebra.comparing import Stored
-from adapterctl.algebra.fits import Budget, Fit, Outcome
+from adapterctl.adapters.updates import LowRank, Shift
+from adapterctl.algebra import saved
+from adapterctl.algebra.dense import add_dense
+from adapterctl.algebra.fits import Budget, Fit, Outcome, Stored
 from adapterctl.algebra.sketching import Matrix, approximate
-from adapterctl.algebra.truncation import truncate
+from adapterctl.algebra.truncation import exact, truncate
 from adapterctl.checkpoints.layout import Layout, Place
-from adapterctl.checkpoints.tensors import Float32Array, Reader, Tensor
+from adapterctl.checkpoints.tensors import Float32Array
 from adapterctl.errors import InputError, RefusedError
-from adapterctl.merging import stream
-from adapterctl.merging.changes import Change, Contribution, step_for
-from adapterctl.merging.steps import Step
+from adapterctl.merging.changes import Change, Contribution
 from adapterctl.parallel import Workers
 
 Prune = Callable[[Place, list[tuple[float, LowRank]]], Float32Array]
@@ -55,7 +52,7 @@ def add_up(
     if dense.keys() == {name.removesuffix("weight") + "bias" for name in factored}:
         outcome.others += [(name, _shift(found)) for name, found in dense.items()]
     elif dense:  # PEFT gives either every module a bias or none, so a few are saved whole.
-        _add_dense(outcome, dense, layout, stored, budget, workers)
+        add_dense(outcome, dense, layout, stored, budget, workers)
     return outcome
 
 
@@ -75,7 +72,7 @@ def _stacked(
         found = matrices[place]
         if prune is None:
             update = _stack(found, weighted=True)
-            return truncate(update, budget) if budget else Fit.exact(update)
+            return truncate(update, budget) if budget else exact(update)
         each = [
             (by.weight, _stack([change for change in found if change.by is by], weighted=False))
             for by in dict.fromkeys(change.by for change in found)
@@ -110,53 +107,3 @@ def _shift(changes: list[Change]) -> Shift:
     shifts = [(c.by.weight, u) for c in changes if isinstance(u := c.bound.update, Shift)]
     total = np.sum([w * u.scale * u.values.astype(np.float64) for w, u in shifts], axis=0)
     return Shift(total.astype(np.float32), 1.0)
-
-
-def _add_dense(
-    outcome: Outcome,
-    changes: Changes,
-    layout: Layout,
-    stored: Stored,
-    budget: Budget | None,
-    workers: Workers,
-) -> None:
-    """For DoRA, IA3 and the like: merge each tensor in float32, and factor what that changed."""
-    replaced = {n: u for n, u in outcome.others if isinstance(u, Replacement) and n in changes}
-    before = {place: tensor for place, tensor in stored.items() if place.parameter in changes}
-    before |= {Place(name): update.tensor for name, update in replaced.items()}
-    if absent := changes.keys() - {place.parameter for place in before}:
-        raise InputError(f"{min(absent)} is updated, but the base does not store it.")
-    after = {place: _merged(place, t, changes[place.parameter]) for place, t in before.items()}
-    matrices = {name for name in changes if len(layout.parameters[name].shape) > 1}
-    if matrices:
-        assert budget is not None
-        outcome.fits |= comparing.factor(before, after, matrices, layout, budget, workers)
-    biases = {p.parameter: t.in_memory() for p, t in after.items() if p.parameter not in matrices}
-    outcome.others = [(name, update) for name, update in outcome.others if name not in biases]
-    outcome.others += [(name, Replacement(bias, False)) for name, bias in biases.items()]
-
-
-def _merged(place: Place, tensor: Tensor, changes: list[Change]) -> Tensor:
-    try:
-        step = step_for(place.parameter, "F32", tensor, place, changes)
-    except ValueError as fault:
-        raise InputError(f"{place.parameter} {fault}.") from fault
-    return Tensor("F32", tensor.shape, _Merged(step))
-
-
-@dataclass(frozen=True, slots=True)
-class _Merged:
-    """A step's output, which is in memory only while it is being read."""
-
-    step: Step
-
-    @contextmanager
-    def reader(self) -> Iterator[Reader]:
-        data = bytearray()
-        done = stream.run(
-            self.step, None, lambda b: data.extend(b.data), undo=False, hash_source=False
-        )
-        if done.problem:
-            raise InputError(done.problem)
-        with Tensor("F32", self.step.shape, np.frombuffer(data, np.uint8)).reader() as read:
-            yield read

@@ -21,7 +21,7 @@ from adapterctl.algebra.pruning import Pruning
 from adapterctl.api import inputs, tokenizing
 from adapterctl.api.deriving import Derived as Derived
 from adapterctl.api.deriving import Product, Request, as_lora, deriving, publish
-from adapterctl.api.operands import Opener, Operands, best_informed
+from adapterctl.api.operands import OperandPreparer, Operands, best_informed
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
@@ -59,8 +59,8 @@ def combine(
     budget = None if rank is None and energy is None else Budget(rank, energy)
     pruning, given = Pruning.of(method, density, seed), inputs.as_list(adapters)
     with deriving("combine", output, force, register, threads) as request:
-        opener = Opener(request.workers, trust_remote_code, **options)
-        return _sum(request, opener, given, weights, budget, pruning, tokenizer_from)
+        preparer = OperandPreparer(request.workers, trust_remote_code, **options)
+        return _sum(request, preparer, given, weights, budget, pruning, tokenizer_from)
 
 
 def resize(
@@ -81,8 +81,8 @@ def resize(
     """
     budget = Budget(rank, energy)
     with deriving("resize", output, force, register, threads) as request:
-        opener = Opener(request.workers, trust_remote_code, **options)
-        return _sum(request, opener, [adapter], None, budget, None, None)
+        preparer = OperandPreparer(request.workers, trust_remote_code, **options)
+        return _sum(request, preparer, [adapter], None, budget, None, None)
 
 
 def extract(
@@ -124,14 +124,14 @@ def extract(
 
 def _sum(
     request: Request,
-    opener: Opener,
+    preparer: OperandPreparer,
     given: list[Location],
     weights: Sequence[float] | None,
     budget: Budget | None,
     pruning: Pruning | None,
     tokenizer_from: int | None,
 ) -> Derived:
-    ingredients = opener.read(given, weights)
+    ingredients = preparer.read(given, weights)
     adapters, weights = [i.adapter for i in ingredients], [i.weight for i in ingredients]
     initial = ingredients[0].initial
     paths = [path for a in (*adapters, initial) if a for path in a.paths]
@@ -145,7 +145,7 @@ def _sum(
     need = None if is_itself else unbound.needs_base(adapters, weights)
     if request.register and any(a.version and not a.config.get("revision") for a in adapters):
         need = need or "Its folder may have changed since its parents were added"
-    operands = opener.bind(ingredients, need)
+    operands = preparer.bind(ingredients, need)
     paths += operands.base.paths if operands.base else []
     if is_itself:
         outcome, clean = Outcome(), _itself(adapters[0], operands)
@@ -165,7 +165,7 @@ def _sum(
     settings |= {"initial": initial.digest} if initial else {}
     labels = leader_of(adapters).model_config
     product = Product(clean, outcome, settings, paths, operands.base, texts, labels)
-    product.training, product.allow_base_mismatch = operands.training, opener.allow_base_mismatch
+    product.training, product.allow_base_mismatch = operands.training, preparer.allow_base_mismatch
     product.parents = dict(zip(adapters, given, strict=True))
     return publish(request, product)
 

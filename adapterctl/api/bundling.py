@@ -15,15 +15,15 @@ from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Stamp
 from adapterctl.documents import Json, digest_of, render
 from adapterctl.errors import AdapterctlError, InputError, RefusedError, count, some
-from adapterctl.exporters import peft, recipes, tokenizers
-from adapterctl.exporters.recipes import Recipe
+from adapterctl.exporters import peft, stencils, tokenizers
+from adapterctl.exporters.stencils import Stencil
 from adapterctl.exporters.tokenizers import Difference
 from adapterctl.exporters.vllm import bundle, rules
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.outputs.staging import Stage
 from adapterctl.parallel import Job, Progress, Result, Workers
 
-_MOST_RECIPES = 32  # Bounds the memory of a bundle in which no two adapters are alike.
+_MOST_STENCILS = 32  # Bounds the memory of a bundle in which no two adapters are alike.
 
 
 class Inline(Workers):
@@ -57,7 +57,7 @@ class Written:
 class Bundler:
     def __init__(self, preparer: Preparer, stage: Stage, base_fields: Json) -> None:
         self._preparer, self._stage, self._base_fields = preparer, stage, base_fields
-        self._recipes: dict[str | None, tuple[Recipe, Adapter, _Form]] = {}
+        self._stencils: dict[str | None, tuple[Stencil, Adapter, _Form]] = {}
         self._abandoned: list[str] = []
 
     def write(
@@ -93,19 +93,19 @@ class Bundler:
     def _attempt(self, job: tuple[int, Candidate]) -> Written | AdapterctlError:
         draft, candidate = f"{bundle.ADAPTERS}/.{job[0]}", job[1]
         try:
-            return self._by_recipe(draft, candidate) or self._in_full(f"{draft}-full", candidate)
+            return self._by_stencil(draft, candidate) or self._in_full(f"{draft}-full", candidate)
         except (InputError, RefusedError) as error:
             return type(error)(error.summary, error.problems, error.hint)  # No frames, no tensors.
 
-    def _by_recipe(self, draft: str, candidate: Candidate) -> Written | None:
-        """None when no recipe fits it, or when anything about its tensors is in doubt."""
+    def _by_stencil(self, draft: str, candidate: Candidate) -> Written | None:
+        """None when no stencil fits it, or when anything about its tensors is in doubt."""
         # Its digest is worked out here anyway, which spares the store's own check of its weights.
         found, as_version = candidate.fetch(self._preparer.workers, unchecked=[peft.WEIGHTS])
-        if (known := self._recipes.get(recipes.shape_of(found))) is None:
+        if (known := self._stencils.get(stencils.shape_of(found))) is None:
             return None
-        (recipe, like, form), weights = known, found.files[found.weights]
+        (stencil, like, form), weights = known, found.files[found.weights]
         stamp = Stamp.of(weights)
-        if fingerprint := recipe.follow(weights, self._stage, f"{draft}/{peft.WEIGHTS}"):
+        if fingerprint := stencil.follow(weights, self._stage, f"{draft}/{peft.WEIGHTS}"):
             saved = read_sibling(like, candidate.label, found, fingerprint, stamp)
             if (adapter := as_version(saved)).digest == saved.digest:
                 self._stage.put(f"{draft}/{folders.CONFIG}", render(form.config))
@@ -117,7 +117,7 @@ class Bundler:
     def _in_full(self, draft: str, candidate: Candidate) -> Written:
         preparer = self._preparer
         found, as_version = candidate.fetch(preparer.workers)
-        shape = recipes.shape_of(found)
+        shape = stencils.shape_of(found)
         saved = read_files(candidate.label, found, preparer.workers, preparer.ignore_fields)
         preparer.admit(adapter := as_version(saved))
         ingredient = preparer.ingredient(adapter, candidate.pin)
@@ -126,9 +126,9 @@ class Bundler:
         for name, content in clean.files().items():
             self._stage.put(f"{draft}/{name}", content)
         form = _Form(clean.config, clean.dtype, [*adapter.repairs, *binding.repairs])
-        wanted = shape and len(self._recipes) < _MOST_RECIPES
-        if wanted and (learnt := Recipe.learn(found.files[found.weights], clean)):
-            self._recipes[shape] = (learnt, _emptied(saved), form)
+        wanted = shape and len(self._stencils) < _MOST_STENCILS
+        if wanted and (learnt := Stencil.learn(found.files[found.weights], clean)):
+            self._stencils[shape] = (learnt, _emptied(saved), form)
         return self._checked(candidate, ingredient, draft, form)
 
     def _checked(

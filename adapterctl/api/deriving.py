@@ -25,7 +25,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.fingerprints import fingerprint, fingerprint_of
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.documents import Json, render
-from adapterctl.errors import InputError, RefusedError, io_errors
+from adapterctl.errors import InputError, io_errors
 from adapterctl.exporters import peft
 from adapterctl.outputs.receipts import BaseRecord, DerivingCommand, Receipt
 from adapterctl.outputs.staging import check_destination, staged
@@ -208,19 +208,13 @@ def _receipt(request: Request, product: Product, result: Derived, digests: Json)
 
 
 def _registered(request: Request, product: Product, result: Derived) -> Derived:
-    from adapterctl.api.registry import Registry
+    from adapterctl.api.registering import register
 
-    try:
-        added = Registry().add(
-            request.output,
-            str(request.register),
-            parents=list(dict.fromkeys(a.version or given for a, given in product.parents.items())),
-            allow_base_mismatch=product.allow_base_mismatch,
-        )
-    except (InputError, RefusedError) as error:
-        kind = InputError if isinstance(error, InputError) else RefusedError
-        what = f"Wrote {request.output}, but could not register it. {error.summary}"
-        hint = f"{error.hint} Then run `adapterctl add {request.output} {request.register}`."
-        raise kind(what, error.problems, hint.strip()) from error
+    added = register(
+        request.output,
+        str(request.register),
+        parents=list(dict.fromkeys(a.version or given for a, given in product.parents.items())),
+        allow_base_mismatch=product.allow_base_mismatch,
+    )
     known = [] if added.is_new else [f"{added.reference} is this adapter already."]
     return replace(result, registered=added.reference, notes=[*result.notes, *known])

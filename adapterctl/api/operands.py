@@ -8,7 +8,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import unbound
-from adapterctl.algebra.comparing import Stored
+from adapterctl.algebra.fits import Stored
 from adapterctl.api import inputs, kinship, outlines, sources
 from adapterctl.api.preparing import Preparer
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
@@ -35,7 +35,7 @@ def best_informed(adapters: list[Adapter]) -> Adapter:
     return max(adapters, key=lambda a: (bool(a.version), bool(a.base)))
 
 
-class Opener(Preparer):
+class OperandPreparer(Preparer):
     def read(self, given: list[Location], weights: Sequence[float] | None) -> list[Ingredient]:
         inputs.check_counts(given, weights, self.initial_adapter)
         adapters = [sources.read(each, self.workers, self.ignore_fields) for each in given]

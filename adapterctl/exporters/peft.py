@@ -19,6 +19,7 @@ from adapterctl.adapters.stacking import whole
 from adapterctl.adapters.updates import LowRank, OnParameter, Replacement, Rows, Shift
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Parameter
+from adapterctl.checkpoints.routers import routers
 from adapterctl.checkpoints.tensors import Bytes, Float32Array, Tensor
 from adapterctl.documents import Json, render
 from adapterctl.errors import InputError, some
@@ -133,14 +134,11 @@ def _factors(binding: Binding) -> tuple[dict[str, LowRank], dict[str, list[LowRa
     for bound in binding.bound:
         if isinstance(bound.update, LowRank):
             found[bound.place.parameter].append(bound)
-    blocks = {name.rsplit(".", 2)[0] for name, p in parameters.items() if p.experts}
-    modules, fused = {}, {}
+    modules, fused, routing = {}, {}, routers(binding.layout)
     for name, bounds in found.items():
         first, parameter = bounds[0], parameters.get(name)
-        block, _, leaf = first.place.module.rpartition(".")
-        is_router = block in blocks and leaf in ("gate", "router")  # No longer a layer.
         if parameter and (
-            parameter.experts or is_router or isinstance(first.entry.update, OnParameter)
+            parameter.experts or name in routing or isinstance(first.entry.update, OnParameter)
         ):
             each = range(parameter.experts) or [None]
             fused[name] = [

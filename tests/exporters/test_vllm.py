@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import adapterctl
 from adapterctl.cli.group import verbs
 from adapterctl.documents import unpacked
-from adapterctl.exporters.recipes import Recipe
+from adapterctl.exporters.stencils import Stencil
 from tests.support.conformance import Conformance
 from tests.support.files import (
     WEIGHTS,
@@ -104,7 +104,7 @@ def test_names_and_paths_stay_text_in_yaml_and_the_shell(llama, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "alpha"), [(torch.float32, 6), (torch.bfloat16, 8), (torch.float16, 6)]
 )
-def test_a_recipe_gives_the_bytes_and_digest_of_the_long_way(
+def test_a_stencil_gives_the_bytes_and_digest_of_the_long_way(
     fleet, dtype, alpha, tmp_path, out, monkeypatch
 ):
     for folder in fleet:
@@ -112,9 +112,9 @@ def test_a_recipe_gives_the_bytes_and_digest_of_the_long_way(
         rename_tensors(folder / WEIGHTS, lambda name: f"_orig_mod.{name}")
         edit_json(folder / "adapter_config.json", lora_alpha=alpha)
     (fleet[2] / "generation_config.json").write_text("{}")
-    followed, follow = [], Recipe.follow
-    monkeypatch.setattr("adapterctl.exporters.recipes._RUN_BYTES", 700)
-    monkeypatch.setattr(Recipe, "follow", lambda *given: followed.append(1) or follow(*given))
+    followed, follow = [], Stencil.follow
+    monkeypatch.setattr("adapterctl.exporters.stencils._RUN_BYTES", 700)
+    monkeypatch.setattr(Stencil, "follow", lambda *given: followed.append(1) or follow(*given))
     together = adapterctl.export_vllm(fleet, out, threads=1)
     assert len(followed) == 2
     [alone] = adapterctl.export_vllm(fleet[2], tmp_path / "alone").adapters
@@ -123,7 +123,7 @@ def test_a_recipe_gives_the_bytes_and_digest_of_the_long_way(
     assert adapterctl.verify(out, quick=True).passed
 
 
-def test_broken_values_are_found_in_an_adapter_that_a_recipe_fits(fleet, out):
+def test_broken_values_are_found_in_an_adapter_that_a_stencil_fits(fleet, out):
     edit_tensors(fleet[1] / WEIGHTS, lambda found: found[max(found)].fill_(torch.nan))
     edit_tensors(
         fleet[2] / WEIGHTS, lambda found: [t.zero_() for k, t in found.items() if "_B" in k]
@@ -265,7 +265,7 @@ def test_a_damaged_tokenizer_is_traced_to_its_adapter(fleet, out):
     assert len(adapterctl.export_vllm(fleet[:2], out).adapters) == 2
 
 
-def test_a_recipe_is_not_used_for_other_scales(fleet, out):
+def test_a_stencil_is_not_used_for_other_scales(fleet, out):
     """The first pattern that matches counts, so even their order matters."""
     patterns = [("q_proj", 2), ("0.self_attn.q_proj", 40)]
     for folder, alpha, step in zip(fleet, (6, 6, 7), (1, -1, 1), strict=True):
@@ -296,7 +296,7 @@ def test_versions_are_chosen_by_alias_or_tag_on_one_base(llama, fleet, registry,
         )
 
 
-def test_a_damaged_blob_is_refused_though_a_recipe_fits_it(fleet, registry, tmp_path, out):
+def test_a_damaged_blob_is_refused_though_a_stencil_fits_it(fleet, registry, tmp_path, out):
     for folder in fleet:
         registry.add(folder, "a")
     data = (fleet[2] / WEIGHTS).read_bytes()

@@ -30,7 +30,7 @@ class _Piece:
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class Stencil:
     shapes: dict[str, Tensor]  # The input's tensors, by repaired key.
     runs: list[list[_Piece]]  # Neighbours in the file, read together.
     dtypes: tuple[str, str]  # In and out.
@@ -38,7 +38,7 @@ class Recipe:
     header: bytes  # The output's.
 
     @classmethod
-    def learn(cls, weights: Path, clean: Clean) -> "Recipe | None":
+    def learn(cls, weights: Path, clean: Clean) -> "Stencil | None":
         """None unless the output is just the input's tensors, in order, each times a number."""
         header, order = headers.read(weights), sorted(clean.tensors)
         repaired = keys.repair(header.tensors).keys
@@ -97,7 +97,7 @@ class Recipe:
 
 
 def shape_of(found: folders.Found) -> str | None:
-    """Equal for adapters that one recipe fits. None for files that no recipe does."""
+    """Equal for adapters that one stencil fits. None for files that no stencil does."""
     if found.weights != folders.WEIGHTS[0]:
         return None
     config, weights = read_object(found.files[folders.CONFIG]), found.files[found.weights]
