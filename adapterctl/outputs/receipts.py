@@ -3,15 +3,16 @@
 Outputs get published, so a receipt holds no local path, and no time, which keeps it repeatable.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from adapterctl.checkpoints import files, fingerprints
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Shard
 from adapterctl.checkpoints.tensors import Tensor
-from adapterctl.documents import digest_of_file, read_object, render
+from adapterctl.documents import Json, digest_of, digest_of_file, read_object, render
 from adapterctl.errors import InputError, RefusedError
 from adapterctl.hub import Repository
 from adapterctl.parallel import Workers
@@ -63,6 +64,35 @@ class Receipt:
     fingerprint: str  # Of its tensors. An export's is of its files, as they were first written.
     shards: dict[str, str]  # File name to `fingerprints.shard_digest`.
     files: dict[str, str]  # File name to the digest of its bytes.
+
+    @classmethod
+    def of_files(
+        cls,
+        command: Command,
+        base: BaseRecord,
+        digests: Mapping[str, str],
+        *,
+        adapters: Iterable[AdapterRecord] = (),
+        inherited: Iterable[AdapterRecord] = (),
+        settings: Json | None = None,
+        trained_on: Scheme | None = None,
+        results: Json | None = None,
+    ) -> Self:
+        """For an output that is not a checkpoint, and so has no shards."""
+        listed = dict(sorted(digests.items()))
+        is_export = command in get_args(ExportCommand)
+        return cls(
+            command=command,
+            base=base,
+            adapters=list(adapters),
+            inherited=list(inherited),
+            settings=settings or {},
+            trained_on=trained_on,
+            results=results or {},
+            fingerprint=digest_of(listed) if is_export else fingerprints.fingerprint({}, {}),
+            shards={},
+            files=listed,
+        )
 
     @property
     def target(self) -> str | None:
