@@ -15,9 +15,12 @@ from adapterctl.algebra.sketching import Matrix, approximate
 from adapterctl.algebra.truncation import exact, truncate
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.checkpoints.tensors import Float32Array
-from adapterctl.errors import InputError, RefusedError
+from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.merging.changes import Change, Contribution
 from adapterctl.parallel import Workers
+
+MAX_WEIGHT = 1e6
+"""With its inverse, it keeps the square of a real update within float32's range."""
 
 Prune = Callable[[Place, list[tuple[float, LowRank]]], Float32Array]
 Changes = dict[str, list[Change]]
@@ -35,6 +38,9 @@ def add_up(
     """``stored`` has the base's tensors, or nothing where the sum does not depend on them."""
     changes: Changes = defaultdict(list)
     for by in contributions:
+        if not 1 / MAX_WEIGHT <= abs(by.weight) <= MAX_WEIGHT:
+            sizes = f"from {1 / MAX_WEIGHT:g} to {MAX_WEIGHT:g}"
+            raise UsageError(f"A weight's size must be {sizes}, not {by.weight:g}.")
         for bound in by.binding.bound:
             changes[bound.place.parameter].append(Change(by, bound))
     if clashes := saved.clashes(changes, layout):
@@ -96,7 +102,7 @@ def _stack(changes: list[Change], weighted: bool) -> LowRank:
     parameter = first.by.binding.parameter(first.bound.place.parameter)
     if parameter.kind == "unknown":  # Only the factors say which way round it is.
         parameter = replace(parameter, shape=(len(update.up), update.down.shape[1]))
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         stacked = whole(parts, parameter)
     if not np.isfinite(stacked.up).all():
         raise InputError(f"{first.bound.entry.module} overflows float32 at these weights.")

@@ -152,6 +152,22 @@ def _emptied(adapter: Adapter) -> Adapter:
     return replace(adapter, tensors={}, entries=[], files={}, model_config={})
 
 
+def have_one_format(written: list[Written], may_differ: bool) -> bool:
+    """Whether one chat template and one set of end tokens serve them all."""
+    groups: dict[object, list[str]] = {}
+    for item in written:
+        key = item.tokenizer.template, item.tokenizer.stops
+        groups.setdefault(key, []).append(item.candidate.label)
+    if len(groups) > 1 and not may_differ:
+        raise RefusedError(
+            "A server has one chat template and one end token, and these adapters have several.",
+            [f"One for {some(labels)}." for labels in groups.values()],
+            "Make a bundle for each. If your clients format their own prompts and give their own "
+            "stop tokens, pass --allow-mixed-templates.",
+        )
+    return len(groups) == 1
+
+
 def _require_one_quantisation(written: list[Written]) -> None:
     groups: dict[str, list[str]] = {}
     for item in written:

@@ -16,7 +16,8 @@ from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
 from adapterctl.serving.changes import Changes, changing
 from adapterctl.serving.client import Server, connect
-from adapterctl.serving.proof import Expectations, NameCheck, Prover
+from adapterctl.serving.probes import Expectations
+from adapterctl.serving.proof import NameCheck, Prover
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,14 +91,16 @@ def deploy(
     On any failure, what was done is undone. ``server_path`` is where the server sees the bundle.
     """
     with io_errors():
-        earlier = [] if replace is None else bundle.read_lock(expanded(replace)).adapters
-    retired = [name for served in earlier for name in served.names]
+        earlier = None if replace is None else bundle.read_lock(expanded(replace))
+    retired = earlier.names if earlier else []
     with (
         _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected),
         changing(live) as changes,
     ):
+        _require_same_template(lock, earlier)
         root, present = (server_path or str(path.absolute())).rstrip("/"), changes.before.adapters
         prover = Prover(live, changes.before.base, expected)
+        _conclude(path, lock, live, prover, [])  # A server with another base is left alone.
         # A stable name takes live traffic, so it moves only to an adapter that is proven.
         versioned = {served.name: served for served in lock.adapters}
         stable = {served.stable_name: served for served in lock.adapters if served.stable_name}
@@ -113,12 +116,23 @@ def deploy(
         current = versioned | stable
         for name in (unloaded := [n for n in retired if n in present and n not in current]):
             changes.remove(name)
-    kept = [name for name in current if name not in loaded]
+    kept = [name for name in current if name in present and name not in moving]
     elsewhere = some(name for name in kept if present[name] != f"{root}/{current[name].folder}")
     notes = [f"The server still reads {elsewhere} from where it first did. Keep those folders."]
     return Deployment(
         str(path), live.address, loaded, kept, unloaded, check, notes * bool(elsewhere)
     )
+
+
+def _require_same_template(lock: Lock, earlier: Lock | None) -> None:
+    """Where a bundle has several, its clients apply them."""
+    if earlier and len(new := lock.chat_templates) == 1:
+        started_with, *others = earlier.chat_templates
+        if new != {None if others else started_with}:
+            raise RefusedError(
+                "The bundle's chat template is not that of the bundle that it replaces.",
+                hint="A running server keeps its template. Start a new one from this bundle.",
+            )
 
 
 def _moving(
@@ -153,7 +167,7 @@ def _opened(
             audit(path, receipt, workers, cached=False).require_intact(
                 path, "Export it again. To change a setting, pass it to start.sh."
             )
-            lock = bundle.read_lock(path)
+            lock = bundle.own_lock(path, receipt)
             inquiry = Inquiry(
                 path, receipt, workers, cleanup, base, trust_remote_code=trust_remote_code
             )
@@ -164,8 +178,11 @@ def _opened(
 def _conclude(
     folder: Path, lock: Lock, server: Server, prover: Prover, checks: list[NameCheck]
 ) -> ServerCheck:
-    problems = [check.problem for check in checks if check.problem]
-    notes = prover.notes(checks)
+    of_base = prover.base_problem()
+    problems = [problem for problem in (of_base, *(c.problem for c in checks)) if problem]
+    notes = []
+    if alike := some(check.name for check in checks if check.alike):
+        notes.append(f"Within the server's rounding of another adapter: {alike}.")
     if own := some(served.name for served in lock.adapters if served.chat_template):
         notes.append(
             f"The chat template of {own} is not the base's. The probes use none, and a running "
@@ -173,7 +190,7 @@ def _conclude(
         )
     figures = (not problems, prover.noise, list(checks), problems, notes)
     result = ServerCheck(str(folder), server.address, *figures)
-    if any(check.verdict == "refuse" for check in checks):
+    if of_base or any(check.verdict == "refuse" for check in checks):
         raise ServerRefusedError(result)
     if problems:
         raise ServerInconclusiveError(result)

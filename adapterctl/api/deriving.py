@@ -22,7 +22,7 @@ from adapterctl.algebra.fits import Fit, Outcome
 from adapterctl.api import places
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
-from adapterctl.checkpoints.fingerprints import fingerprint, fingerprint_of
+from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.documents import Json, render
 from adapterctl.errors import InputError, io_errors
@@ -150,7 +150,7 @@ def publish(request: Request, product: Product) -> Derived:
     with staged(request.output, product.read_from, needed, request.force) as stage:
         for name, content in (texts | beside | clean.files()).items():
             stage.put(name, content)
-        stage.seal(_receipt(request, product, result, dict(sorted(stage.digests.items()))))
+        stage.seal(_receipt(request, product, result, stage.digests))
     result.files.extend(sorted(stage.digests))
     return _registered(request, product, result) if request.register else result
 
@@ -195,15 +195,13 @@ def _receipt(request: Request, product: Product, result: Derived, digests: Json)
         base.check_unchanged()
         places.remember(found, base.folder)
     parents = [{"digest": parent.digest, "version": parent.version} for parent in product.parents]
-    return Receipt(
-        command=request.command,
-        base=record,
+    return Receipt.of_files(
+        request.command,
+        record,
+        digests,
         settings={"parents": parents} | product.settings,
         trained_on=product.training.scheme if product.training else None,
         results={name: getattr(result, name) for name in ("digest", "energy", "error", "noise")},
-        fingerprint=fingerprint({}, {}),
-        shards={},
-        files=digests,
     )
 
 

@@ -8,15 +8,13 @@ from adapterctl.adapters.reading import read_adapter
 from adapterctl.api import references
 from adapterctl.api.inquiry import Inquiry
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.errors import InputError
 from adapterctl.exporters.vllm import bundle
 from adapterctl.exporters.vllm.bundle import Lock
 from adapterctl.merging.bases import as_trained
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import read_record
 from adapterctl.parallel import Workers
-from adapterctl.serving.proof import FORMAT, Expectations
+from adapterctl.serving.probes import Expectations, read_expectations
 from adapterctl.version import __version__
 
 _HINT = "Export the bundle with --with-probes, on a machine that can run its base."
@@ -25,11 +23,8 @@ _HINT = "Export the bundle with --with-probes, on a machine that can run its bas
 def find(inquiry: Inquiry, lock: Lock) -> Expectations:
     """From the bundle, from an earlier run here, or by running the models."""
     if bundle.PROBES in inquiry.receipt.files:
-        found = read_record(path := inquiry.folder / bundle.PROBES, Expectations, FORMAT)
-        rows = (found.base, *(found.adapters.get(served.name, []) for served in lock.adapters))
-        if any(len(row) != sum(len(prompt) - 1 for prompt in found.prompts) for row in rows):
-            raise InputError(f"{path} is damaged: it lacks log-probabilities.")
-        return found
+        names = [served.name for served in lock.adapters]
+        return read_expectations(inquiry.folder / bundle.PROBES, names)
     # The same weights may be given with another config.
     key = [__version__, inquiry.receipt.files, inquiry.given_base and inquiry.base[0].config]
     if known := cache.get("probes", key):

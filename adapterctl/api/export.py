@@ -21,7 +21,7 @@ from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import digest_of, render
 from adapterctl.errors import RefusedError, UsageError, io_errors, some
 from adapterctl.exporters import gguf, peft, plain, tokenizers
-from adapterctl.exporters.vllm import bundle, rules
+from adapterctl.exporters.vllm import bundle, launching, rules
 from adapterctl.exporters.vllm.bundle import Lock, Served
 from adapterctl.merging.quantised.route import Route
 from adapterctl.outputs.receipts import ExportCommand
@@ -180,6 +180,7 @@ def export_vllm(
     include_base: bool = False,
     with_probes: bool = False,
     max_loras: int | None = None,
+    allow_mixed_templates: bool = False,
     force: bool = False,
     trust_remote_code: bool = False,
     threads: int | None = None,
@@ -214,19 +215,26 @@ def export_vllm(
         ) as draft:
             bundler = Bundler(preparer, draft.stage, bundle.base_fields(base, include_base))
             written = bundler.write(chosen, workers, progress)
+            uniform = bundling.have_one_format(written, allow_mixed_templates)
             served = [_served(item, stable_names, draft) for item in written]
             bundle.check_names([candidate.label for candidate in chosen], served, base)
             bundler.name(written, [entry.folder for entry in served])
             list(workers.map(lambda name: draft.stage.put(name, copied[name]), copied))
             lock = Lock(base=draft.base_record, trained_on=route.trained_on, adapters=served)
-            config = bundle.server_config(lock, base, include_base, max(sizes), max_loras)
-            bundle.put_own_files(draft.stage, lock, config)
+            draft.stage.put(bundle.LOCK, lock.render())
+            stops = written[0].tokenizer.stops if uniform else ()
+            launch = launching.Launch(lock, base, include_base, max(sizes), max_loras, stops)
+            launch.write(draft.stage)
             if with_probes:
                 staged = draft.stage.folder
                 expected = expectations.compute(staged, lock, base, trust_remote_code, workers)
                 draft.stage.put(bundle.PROBES, expected.render())
             draft.settings |= {"stable_names": stable_names, "include_base": include_base}
-            draft.notes += [*notes, *_about_adapters(written, served)]
+            draft.notes += [
+                *notes,
+                *_about_adapters(written, served, uniform),
+                *_about_slots(launch),
+            ]
             draft.notes += _about_base(route, bool(include_base or base.repository))
     each = [
         Exported(w.candidate.label, s.digest, s.names, s.folder, s.rank, FLOAT_NAMES[w.dtype])
@@ -246,12 +254,13 @@ def _served(item: Written, stable_names: bool, draft: Draft) -> Served:
     return Served(name, stable, adapter.version, adapter.digest, item.rank, file)
 
 
-def _about_adapters(written: list[Written], served: list[Served]) -> Iterator[str]:
+def _about_adapters(written: list[Written], served: list[Served], uniform: bool) -> Iterator[str]:
     """Each note once, with the adapters that it is about."""
     shared = len({entry.chat_template for entry in served}) == 1
     about: dict[str, list[str]] = {}
     for item, entry in zip(written, served, strict=True):
-        notes = [*item.notes, *item.tokenizer.notes, *_about_prompts(item.ingredient.adapter)]
+        notes = [*item.notes, *_about_prompts(item.ingredient.adapter)]
+        notes += [] if uniform else item.tokenizer.notes
         if entry.chat_template:
             outcome = (
                 "The server is set to use it."
@@ -264,6 +273,11 @@ def _about_adapters(written: list[Written], served: list[Served]) -> Iterator[st
     yield from (f"{some(labels)}: {note}" for note, labels in about.items())
 
 
+def _about_slots(launch: launching.Launch) -> Iterator[str]:
+    if launch.max_loras and launch.max_loras <= (names := len(launch.lock.names)):
+        yield f"On a CPU, vLLM gives the base an adapter unless --max-loras is over {names}."
+
+
 def _about_prompts(adapter: Adapter) -> Iterator[str]:
     if adapter.training and adapter.training.plain_prompts:
         yield "It was trained with no chat template. Send it plain text, at /v1/completions."
@@ -272,8 +286,8 @@ def _about_prompts(adapter: Adapter) -> Iterator[str]:
 def _about_base(route: Route, is_portable: bool) -> Iterator[str]:
     if not is_portable:
         yield (
-            f"{bundle.CONFIG} names the base by its path here. Elsewhere, give the base to "
-            f"{bundle.SCRIPT} as its first argument, or export with --include-base."
+            f"{launching.CONFIG} names the base by its path here. Elsewhere, give the base to "
+            f"{launching.SCRIPT} as its first argument, or export with --include-base."
         )
     if route.trained_on:
         yield "The base is served through bitsandbytes. vLLM 0.31 needs vllm-bnb-plugin for that."

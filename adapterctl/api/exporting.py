@@ -10,7 +10,7 @@ from adapterctl.checkpoints import files
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.fingerprints import fingerprint_of
-from adapterctl.documents import Json, digest_of, digest_of_file
+from adapterctl.documents import Json, digest_of_file
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.outputs.loose import staged_file
 from adapterctl.outputs.receipts import AdapterRecord, BaseRecord, ExportCommand, Receipt
@@ -64,18 +64,15 @@ def exporting(
         fingerprint = fingerprint_of(base, workers)
         record = BaseRecord.of(fingerprint, base.repository)
         yield (draft := Draft(stage, base, record, trained_on, inputs.held_by(base)))
-        digests = _digests(stage, workers)
-        draft.receipt = receipt = Receipt(
-            command=command,
-            base=record,
+        draft.receipt = receipt = Receipt.of_files(
+            command,
+            record,
+            _digests(stage, workers),
             adapters=draft.adapters,
             inherited=draft.inherited,
             settings=draft.settings,
             trained_on=trained_on,
             results=draft.results,
-            fingerprint=digest_of(digests),
-            shards={},
-            files=digests,
         )
         stage.seal(receipt)
     places.remember(fingerprint, base.folder)
@@ -91,4 +88,4 @@ def _digests(stage: Stage, workers: Workers) -> dict[str, str]:
     stage.disk.finish()
     unknown = [name for name in files.listing(stage.folder) if name not in stage.digests]
     found = workers.map(lambda name: digest_of_file(stage.folder / name), unknown)
-    return dict(sorted((stage.digests | dict(zip(unknown, found, strict=True))).items()))
+    return stage.digests | dict(zip(unknown, found, strict=True))

@@ -13,7 +13,7 @@ from adapterctl.api import inputs, kinship, outlines, sources
 from adapterctl.api.preparing import Preparer
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.layout import Layout
-from adapterctl.errors import InputError, UsageError, some
+from adapterctl.errors import InputError, some
 from adapterctl.exporters import plain
 from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.changes import Contribution
@@ -47,12 +47,8 @@ class OperandPreparer(Preparer):
             for fault in (*a.obstacles, *a.problems, *initialisations.problems(a, initial))
         ]:
             raise InputError(f"Can't use {some(a.label for a in adapters)}.", faults)
-        if weights is None and len({adapter.digest for adapter in adapters}) < len(adapters):
-            raise UsageError(
-                "The same adapter is given twice.", hint="To strengthen it, use --weights."
-            )
-        each = zip(adapters, weights or [1.0] * len(adapters), strict=True)
-        return [Ingredient(adapter, float(weight), initial) for adapter, weight in each]
+        each = zip(adapters, inputs.weights_for(adapters, weights), strict=True)
+        return [Ingredient(adapter, weight, initial) for adapter, weight in each]
 
     def bind(self, ingredients: list[Ingredient], need: str | None) -> Operands:
         """``need`` says why the base must be opened, if it must."""

@@ -63,7 +63,8 @@ class Preparer(ModelChoices):
     def ingredient(self, adapter: Adapter, pin: str | None = None) -> Ingredient:
         """``pin`` is the registry's key for its base, which spares checking that base twice."""
         base, initial = self.checkpoint(adapter), self.initial_adapter
-        mismatch = self.once(("same", pin or adapter.base), lambda: self._compare(adapter, base))
+        key = ("same", pin or adapter.base, *sorted(adapter.files))
+        mismatch = self.once(key, lambda: self._compare(adapter, base))
         start = None if initial is None else sources.read(initial, self.workers, self.ignore_fields)
         return Ingredient(adapter, 1.0, start, mismatch)
 

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable
 
+from adapterctl.adapters import settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.reading import assemble, read_adapter
 from adapterctl.api.inquiry import Findings, Inquiry
 from adapterctl.checkpoints.layout import Layout
+from adapterctl.errors import InputError
 from adapterctl.exporters import gguf
 from adapterctl.exporters.vllm import bundle
 from adapterctl.merging.contributions import Ingredient
@@ -17,7 +19,8 @@ def check_peft(inquiry: Inquiry) -> Findings:
 
 
 def check_vllm(inquiry: Inquiry) -> Findings:
-    folders = [inquiry.folder / a.folder for a in bundle.read_lock(inquiry.folder).adapters]
+    lock = bundle.own_lock(inquiry.folder, inquiry.receipt)
+    folders = [inquiry.folder / served.folder for served in lock.adapters]
     return _compare(inquiry, lambda n, layout: read_adapter(folders[n], inquiry.workers))
 
 
@@ -25,6 +28,7 @@ def check_gguf(inquiry: Inquiry) -> Findings:
     def read(number: int, layout: Layout) -> Adapter:
         path = inquiry.folder / next(filter(gguf.is_file, inquiry.receipt.files), gguf.FILE)
         config, tensors = gguf.read(path, layout, inquiry.base[0].config)
+        settings.validate(config, str(path))
         return assemble(str(path), config, tensors, {}, inquiry.workers)
 
     return _compare(inquiry, read)
@@ -41,6 +45,8 @@ def _compare(inquiry: Inquiry, read: Callable[[int, Layout], Adapter]) -> Findin
         models = twins.Twins(first)
         for number, source in enumerate(itertools.chain([first], sources)):
             copy = read(number, source.layout)
+            if copy.problems:
+                raise InputError(f"{copy.label} is a broken adapter.", copy.problems)
             found.append(likeness := models.compare(source, inquiry.reference([Ingredient(copy)])))
             if not likeness.distance <= likeness.floor:
                 label = source.attachments[0].binding.adapter.label

@@ -1,8 +1,10 @@
 """A LoRA file for llama.cpp, and a Modelfile for Ollama."""
 
 import re
+import struct
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -125,22 +127,60 @@ def write(path: Path, binding: Binding, config: Json) -> int:
 
 def read(path: Path, layout: Layout, config: Json) -> tuple[Json, dict[str, Tensor]]:
     """The config and tensors of the PEFT adapter that a file from `write` amounts to."""
-    gguf, architecture = library(), ARCHITECTURES[str(layout.architecture)]
-    reader = gguf.GGUFReader(path)
-    stored: dict[str, Float32Array] = {t.name: np.array(t.data) for t in reader.tensors}
+    try:
+        with np.errstate(all="ignore"):
+            return _as_peft(path, layout, config)
+    except (ValueError, LookupError, OverflowError) as error:  # GGUFReader raises these too.
+        raise InputError(f"{path} is damaged: {str(error)[:200]}.") from error
+
+
+def _opened(path: Path, architecture: str, most_tensors: int) -> Any:
+    """GGUFReader goes on reading an array past the file's end, so it gets only our own fields."""
+    gguf = library()
+
+    def text(value: str) -> bytes:
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    keys, kinds = gguf.Keys, gguf.GGUFValueType
+    fields = {keys.General.ARCHITECTURE: architecture, keys.General.TYPE: "adapter"}
+    fields |= {keys.Adapter.TYPE: "lora"}
+    wanted = struct.pack("<Q", len(fields) + 1)
+    for key, value in fields.items():
+        wanted += text(key) + struct.pack("<I", kinds.STRING) + text(value)
+    wanted += text(keys.Adapter.LORA_ALPHA) + struct.pack("<I", kinds.FLOAT32)
+    with path.open("rb") as file:
+        head = file.read(16 + len(wanted))  # The magic, the version and the tensors' count lead.
+    if head[16:] != wanted or not 0 < int.from_bytes(head[8:16], "little") <= most_tensors:
+        raise ValueError(f"its header is not that of an exported adapter for {architecture}")
+    return gguf.GGUFReader(path)
+
+
+def _as_peft(path: Path, layout: Layout, config: Json) -> tuple[Json, dict[str, Tensor]]:
+    architecture = ARCHITECTURES[str(layout.architecture)]
+    reader = _opened(path, architecture, 2 * len(layout.parameters))
+    stored: dict[str, Float32Array] = {tensor.name: tensor.data for tensor in reader.tensors}
+    if sum(values.nbytes for values in stored.values()) > path.stat().st_size:
+        raise ValueError("its tensors overlap")
+    rank = reader.tensors[-1].data.shape[-1]  # The last is a lora_b.
     tensors: dict[str, Tensor] = {}
-    rank = 0
-    for module in (name.removesuffix(".weight") for name in layout.parameters):
+    for weight, parameter in layout.parameters.items():
+        module = weight.removesuffix(".weight")
         if f"{(name := _name(module, layout))}.lora_a" not in stored:
             continue
-        down, rotated = stored[f"{name}.lora_a"], stored[f"{name}.lora_b"]
-        up, rank = np.empty_like(rotated), rotated.shape[1]
+        down, rotated = (np.array(stored.pop(f"{name}.lora_{side}", ())) for side in "ab")
+        outputs, inputs = parameter.matrix_shape
+        shape = (inputs, rank) if name == "token_embd.weight" else (rank, inputs)
+        if (down.shape, rotated.shape) != (shape, (outputs, rank)):
+            raise ValueError(f"the factors of {name} do not fit {module}")
+        up = np.empty_like(rotated)
         up[_row_order(architecture, str(name), len(up), config)] = rotated
         pair = {"lora_A.weight": down, "lora_B.weight": up}
         if name == "token_embd.weight":
             pair = {"lora_embedding_A": down.T, "lora_embedding_B": up}
         tensors |= {f"{module}.{key}": Tensor.of(values) for key, values in pair.items()}
-    alpha = reader.fields[gguf.Keys.Adapter.LORA_ALPHA].contents()
+    if stored:
+        raise ValueError(f"the base has no place for {some(stored)}")
+    alpha = reader.fields[library().Keys.Adapter.LORA_ALPHA].contents()
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha}, tensors
 
 

@@ -1,15 +1,17 @@
 """How an adapter's tokenizer differs from the base's, which is the only one that a server loads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapterctl.adapters import folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.documents import read_document
+from adapterctl.documents import Json, read_document
 from adapterctl.errors import InputError, some
 from adapterctl.merging.companions import Files, added_tokens, document, output_files
 
+GENERATION = "generation_config.json"
 _SETTINGS = folders.TOKENIZER_SETTINGS[0]
 
 
@@ -17,6 +19,7 @@ _SETTINGS = folders.TOKENIZER_SETTINGS[0]
 class Difference:
     template: str | None = None  # Its chat template, unless that is the base's.
     end_token: str | None = None  # Likewise.
+    stops: frozenset[int] = frozenset()  # The tokens that end its answers, and not the base's.
     new_tokens: tuple[str, ...] = ()
 
     @property
@@ -30,10 +33,9 @@ class Difference:
 
     @property
     def notes(self) -> list[str]:
-        end = self.end_token
-        return (
-            [f"Its end token is {end}, not the base's. Stop on it in each request."] if end else []
-        )
+        end = self.end_token or f"number {some(map(str, sorted(self.stops)))}"
+        note = f"Its end token is {end}, not the base's. Stop on it in each request."
+        return [note] if self.stops else []
 
 
 def difference(base: Checkpoint, adapter: Adapter) -> Difference:
@@ -54,11 +56,26 @@ def _compare(base: Checkpoint, adapter: Adapter) -> Difference:
     known = (words := _vocabulary(before)) | added_tokens(before)
     ids = (_vocabulary(after) if words else {}) | added_tokens(after)
     new = [token for token, number in ids.items() if known.get(token) != number]
+    end = end if end != end_token(before) else None
+    stops = {*_stops(base, after), *([known[end]] if end in known else [])}
+    stops -= {*_stops(base, before), known.get(str(end_token(before)), -1)}
     return Difference(
         own if own != template(before) else None,
-        end if end != end_token(before) else None,
+        end,
+        frozenset(stops),
         tuple(new),
     )
+
+
+def stopping_at(base: Checkpoint, stops: Collection[int]) -> Json:
+    """The base's generation settings, with these tokens among those that end an answer."""
+    files = output_files(base, [], {})[0]
+    return document(files, GENERATION) | {"eos_token_id": [*_stops(base, files), *sorted(stops)]}
+
+
+def _stops(base: Checkpoint, files: Files) -> list[int]:
+    found = document(files, GENERATION).get("eos_token_id", base.config.get("eos_token_id"))
+    return [n for n in (found if isinstance(found, list) else [found]) if type(n) is int]
 
 
 def _vocabulary(files: Files) -> dict[str, int]:
@@ -85,4 +102,5 @@ def template(files: Files) -> str | None:
 
 def end_token(files: Files) -> str | None:
     token = document(files, _SETTINGS).get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

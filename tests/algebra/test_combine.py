@@ -14,6 +14,7 @@ from tests.support.files import (
     Matrices,
     contents,
     edit_json,
+    edit_tensors,
     read_json,
     rename_tensors,
     run_cli,
@@ -272,6 +273,8 @@ def test_tokenizers_may_differ_in_padding_but_not_in_meaning(pair, out):
     [
         {"weights": [1]},
         {"weights": [1, float("nan")]},
+        {"weights": [1, 1e300]},
+        {"weights": [1, -1e-50]},
         {"rank": 0},
         {"rank": 2, "energy": 0.5},
         {"energy": 90},
@@ -291,8 +294,9 @@ def test_inputs_that_have_no_sum_are_named(pair, llama, tmp_path, out):
     prompt = llama.train(tmp_path / "prompt", config).folder
     with pytest.raises(InputError, match="prompt: PROMPT_TUNING"):
         adapterctl.combine([*pair, prompt], out)
+    edit_tensors(next(iter(pair)) / WEIGHTS, lambda found: found[max(found)].fill_(1e37))
     with pytest.raises(InputError, match="overflows"):
-        adapterctl.combine(list(pair), out, weights=[1, 1e300])
+        adapterctl.combine(list(pair), out, weights=[1e6, 1])
     with pytest.raises(InputError, match="is the input"):
         adapterctl.combine(list(pair), next(iter(pair)), force=True)
 

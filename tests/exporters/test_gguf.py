@@ -67,6 +67,7 @@ def test_llama_server_matches_peft(model, tmp_path, out):
     [
         ("llama", {"target_modules": ["embed_tokens"]}, "can't update 1 module: model.embed"),
         ("llama", {"use_dora": True}, "DoRA's magnitudes"),
+        ("llama", {"modules_to_save": ["lm_head"]}, "saved weights that differ"),
         ("gpt2", {}, "GPT2LMHeadModel is not a dense model of the Llama"),
     ],
 )

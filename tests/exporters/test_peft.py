@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import adapterctl
 from adapterctl.adapters.updates import LowRank
+from adapterctl.checkpoints.layout import Layout, Parameter
+from adapterctl.checkpoints.routers import routers
 from tests.support.conformance import Conformance
 from tests.support.files import WEIGHTS, edit_tensors, read_json, rename_tensors, tensors_of
 from tests.support.zoo import distance
@@ -160,3 +162,13 @@ def test_training_on_plain_prompts_is_not_forgotten(llama, tmp_path, out):
 def test_a_files_name_does_not_become_a_folder(tmp_path):
     with pytest.raises(adapterctl.UsageError, match="reads a folder"):
         adapterctl.export_peft("adapter", tmp_path / "clean.safetensors")
+
+
+def test_a_class_token_does_not_make_a_router_of_a_gate():
+    parameters = {
+        "vision.embeddings.cls_token": Parameter((1, 1, 8), "experts"),
+        "vision.gate.weight": Parameter((8, 8), "linear"),
+        "text.mlp.experts.down_proj": Parameter((4, 8, 8), "experts"),
+        "text.mlp.gate.weight": Parameter((4, 8), "linear"),
+    }
+    assert routers(Layout(None, parameters, {})) == {"text.mlp.gate.weight"}

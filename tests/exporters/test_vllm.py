@@ -9,6 +9,7 @@ import sys
 import peft
 import pytest
 import torch
+import transformers
 import yaml
 from click.testing import CliRunner
 from safetensors.torch import save_file
@@ -54,6 +55,21 @@ def settings_of(bundle):
     return yaml.safe_load((bundle / "vllm.yaml").read_text())
 
 
+def started(bundle, *arguments, **variables):
+    """The folder that start.sh runs vLLM in, and its arguments."""
+    programs = {
+        "vllm": '[ "$1" != --version ] || exec echo "$VERSION"; pwd; printf "%s\\n" "$@"',
+        "uname": 'echo "$SYSTEM"',
+    }
+    for name, script in programs.items():
+        (bundle.parent / name).write_text(f"#!/bin/sh\n{script}\n")
+        (bundle.parent / name).chmod(0o755)
+    environment = {"PATH": f"{bundle.parent}{os.pathsep}{os.environ['PATH']}"} | variables
+    command = [bundle / "start.sh", *arguments]
+    lines = subprocess.check_output(command, cwd=bundle.parent, env=environment, text=True)
+    return lines.splitlines()
+
+
 def test_the_config_and_lock_follow_from_the_adapters(llama, tmp_path, out):
     folders = [llama.train(tmp_path / f"r{rank}", r=rank).folder for rank in (3, 17)]
     names = [f"{folder.name}-{adapterctl.inspect(folder).digest[:12]}" for folder in folders]
@@ -63,6 +79,7 @@ def test_the_config_and_lock_follow_from_the_adapters(llama, tmp_path, out):
     served = [[names[0], "r3"], [names[1], "r17"]]
     assert [made["names"] for made in json.loads(result.stdout)["adapters"]] == served
     assert settings_of(out) == {
+        "host": "127.0.0.1",
         "model": str(llama.folder),
         "served-model-name": "base",
         "enable-lora": True,
@@ -94,11 +111,24 @@ def test_names_and_paths_stay_text_in_yaml_and_the_shell(llama, tmp_path):
     made = adapterctl.export_vllm(folders, bundle, base=base, stable_names=True)
     assert [a.names[1] for a in made.adapters] == ["x-y-touch-hit", "null", "adapter"]
     assert settings_of(bundle)["model"] == str(base)
-    (program := tmp_path / "vllm").write_text('#!/bin/sh\npwd; printf "%s\\n" "$@"\n')
-    program.chmod(0o755)
-    environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    lines = subprocess.check_output([bundle / "start.sh", "a b"], env=environment, text=True)
-    assert lines.splitlines() == [str(bundle), "serve", "a b", "--config", "vllm.yaml"]
+    assert started(bundle, "a b") == [str(bundle), "serve", "a b", "--config", "vllm.yaml"]
+    assert started(bundle, "null")[2] == str(tmp_path / "null")
+
+
+def test_a_cpu_always_has_a_slot_spare_and_a_gpu_has_at_most_eight(llama, fleet, tmp_path, out):
+    fleet.append(llama.train(tmp_path / "fourth", seed=4).folder)
+    adapterctl.export_vllm(fleet, out, stable_names=True)
+    assert settings_of(out)["max-loras"] == 9
+
+    def flags(*arguments, **environment):
+        return " ".join(started(out, *arguments, **environment)[2:-2])
+
+    assert flags("org/base", "-q") == "org/base --max-loras 8 --max-cpu-loras 16 -q"
+    assert flags(VERSION="0.31.0+cpu") == flags(VLLM_TARGET_DEVICE="CPU") == ""
+    assert flags(SYSTEM="Darwin", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") == "--max-num-seqs 1"
+    notes = adapterctl.export_vllm(fleet, out, max_loras=4, force=True).notes
+    assert (settings_of(out)["max-loras"], flags()) == (4, "")
+    assert any("unless --max-loras is over 4" in note for note in notes)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +204,8 @@ def test_saved_modules_that_equal_the_bases_are_left_out(llama, tmp_path, out):
     [made] = adapterctl.export_vllm(folder, out).adapters
     assert all(".lora_" in key for key in tensors_of(out / made.path))
     assert adapterctl.verify(out).passed
+    notes = adapterctl.export_gguf(folder, tmp_path / "a.gguf").notes
+    assert "Left out 1 saved tensor that the base has already." in notes
 
 
 def test_a_vision_tower_is_refused_unless_training_left_it_alone(tiny, tmp_path, out):
@@ -226,7 +258,9 @@ def test_chat_templates_are_surfaced_and_new_tokens_refused(tmp_path, out):
     folders = [base.train(tmp_path / f"a{seed}", seed=seed).folder for seed in range(3)]
     save_tokenizer(folders[0])
     save_tokenizer(folders[1], chat="{{ messages }}")
-    made = adapterctl.export_vllm(folders, out)
+    with pytest.raises(adapterctl.RefusedError, match=r"(?s)one chat template.*One for \S+a1\."):
+        adapterctl.export_vllm(folders, out)
+    made = adapterctl.export_vllm(folders, out, allow_mixed_templates=True)
     templates = [entry["chat_template"] for entry in read_json(out / "bundle.lock")["adapters"]]
     assert [name and (out / name).read_text() for name in templates] == [
         None,
@@ -243,6 +277,24 @@ def test_chat_templates_are_surfaced_and_new_tokens_refused(tmp_path, out):
         adapterctl.export_vllm(folders, out, force=True)
     with pytest.raises(adapterctl.RefusedError, match=r"the base lacks.*: <tool>"):
         adapterctl.export_gguf(folders[2], out, force=True)
+
+
+def test_the_server_stops_at_an_end_token_that_all_the_adapters_share(tmp_path, out):
+    base = talker(tmp_path / "base")
+    edit_json(base.folder / "generation_config.json", eos_token_id=[2, 1], max_new_tokens=7)
+    folders = [base.train(tmp_path / f"a{seed}", seed=seed).folder for seed in range(3)]
+    for folder in folders[:2]:
+        save_tokenizer(folder)
+        edit_json(folder / "tokenizer_config.json", eos_token="?")
+    adapterctl.export_vllm(folders[:2], out)
+    given = out / settings_of(out)["generation-config"]
+    loaded = transformers.GenerationConfig.from_pretrained(given)
+    assert (loaded.eos_token_id, loaded.max_new_tokens) == ([2, 1, 3], 7)
+    with pytest.raises(adapterctl.RefusedError, match="one end token"):
+        adapterctl.export_vllm(folders, out, force=True)
+    edit_json(folders[1] / "tokenizer_config.json", eos_token="<s>")  # The base stops there too.
+    adapterctl.export_vllm(folders[1:], out, force=True)
+    assert "generation-config" not in settings_of(out)
 
 
 def test_a_vocabulary_that_is_not_the_bases_is_refused(tmp_path, out):
@@ -262,7 +314,7 @@ def test_a_damaged_tokenizer_is_traced_to_its_adapter(fleet, out):
         (folder / "tokenizer_config.json").write_text(text)
     with pytest.raises(adapterctl.InputError, match=r"(?s)1 of 3 .*tenant-2 .*not valid JSON"):
         adapterctl.export_vllm(fleet, out)
-    assert len(adapterctl.export_vllm(fleet[:2], out).adapters) == 2
+    assert len(adapterctl.export_vllm(fleet[:2], out, allow_mixed_templates=True).adapters) == 2
 
 
 def test_a_stencil_is_not_used_for_other_scales(fleet, out):

@@ -18,7 +18,8 @@ import adapterctl
 from adapterctl.cli.group import verbs
 from adapterctl.serving.changes import changing
 from adapterctl.serving.client import Models
-from adapterctl.serving.proof import Expectations, Prover
+from adapterctl.serving.probes import Expectations
+from adapterctl.serving.proof import Prover
 from tests.support.files import WEIGHTS, edit_tensors
 
 KEY = "sk-secret-0123456789"
@@ -208,8 +209,24 @@ def test_another_base_fails_every_name(server, bundles):
         network.get_output_embeddings().weight.data *= 2
     with pytest.raises(adapterctl.RefusedError) as caught:
         adapterctl.verify_server(bundles[0], server.url)
-    assert len(caught.value.problems) == 4
-    assert "The server's base is" in caught.value.result.notes[0]
+    assert len(caught.value.problems) == 5
+    assert "The server's base is" in caught.value.problems[0]
+    server.calls.clear()
+    with pytest.raises(adapterctl.RefusedError, match="The server's base is"):
+        adapterctl.deploy(bundles[1], server.url, replace=bundles[0])
+    assert not [name for _, name, _ in server.calls if name]
+
+
+def test_a_load_that_reaches_the_base_is_refused(server, bundles):
+    """As on a CPU, once the last LoRA slot is filled."""
+
+    def leak(route, body):
+        is_reached = body.get("model") == "base" and server.paths
+        return is_reached and server.completions(min(server.paths), body["prompt"])
+
+    server.fault = leak
+    with left_as_it_was(server, adapterctl.RefusedError, "The base answers as chat-.*restart"):
+        adapterctl.deploy(bundles[0], server.url)
 
 
 def test_a_bundle_with_probes_needs_no_base_and_may_lie_elsewhere(server, llama, tmp_path, out):
@@ -248,11 +265,13 @@ def test_the_key_goes_to_no_proxy(server, bundles, monkeypatch):
 
 
 def test_a_given_base_is_run_once_and_a_template_is_noted(
-    server, llama, tmp_path, out, monkeypatch
+    server, bundles, llama, tmp_path, out, monkeypatch
 ):
     folder = llama.train(tmp_path / "a").folder
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     adapterctl.export_vllm(folder, out)
+    with left_as_it_was(server, adapterctl.RefusedError, "keeps its template"):
+        adapterctl.deploy(out, server.url, base=llama.folder, replace=bundles[0])
     [note] = adapterctl.deploy(out, server.url, base=llama.folder).check.notes
     assert "chat template of a-" in note
     monkeypatch.delattr("adapterctl.api.expectations.compute")

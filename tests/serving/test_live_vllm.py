@@ -9,8 +9,8 @@ import torch
 
 import adapterctl
 from tests.support import servers
-from tests.support.files import WEIGHTS, rename_tensors
-from tests.support.language import talker
+from tests.support.files import WEIGHTS, edit_json, rename_tensors
+from tests.support.language import save_tokenizer, talker
 from tests.support.zoo import IDS
 
 KEY = "sk-test-0123456789"
@@ -21,6 +21,9 @@ ADAPTERS = {
     "patterns": {"rank_pattern": {"q_proj": 2, "up_proj": 9}, "alpha_pattern": {"v_proj": 20}},
     "prefix": ALL_LINEAR,
     "pissa": {"init_lora_weights": "pissa"},
+    "seventh": {},
+    "eighth": {"r": 3},
+    # Last, since a head's update reaches even a lone request for the base unless a slot is spare.
     "ends": {"target_modules": ["embed_tokens", "lm_head"]},
 }
 
@@ -43,7 +46,10 @@ def test_a_bundle_is_served_proved_and_replaced(subtests, tmp_path, monkeypatch)
         trained["prefix"].folder / WEIGHTS, lambda name: name.replace(".model.layers", ".layers")
     )
     folders = [found.folder for found in trained.values()]
-    export = adapterctl.export_vllm(folders, tmp_path / "made", include_base=True, max_loras=16)
+    for folder in folders:
+        save_tokenizer(folder)
+        edit_json(folder / "tokenizer_config.json", eos_token="?")
+    export = adapterctl.export_vllm(folders, tmp_path / "made", include_base=True)
     bundle = (tmp_path / "made").rename(tmp_path / "it's $(moved), here=too")
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     (resolved := tmp_path / "resolved").mkdir()
@@ -60,7 +66,7 @@ def test_a_bundle_is_served_proved_and_replaced(subtests, tmp_path, monkeypatch)
         client.timeout = 120
         names = {name: made.names[0] for name, made in zip(trained, export.adapters, strict=True)}
         live = Live(url, client, base, bundle, trained, names, resolved, tmp_path)
-        for check in (matches_peft, fits_the_resolver, finds_swapped_and_dead, deploys):
+        for check in (matches_peft, stops, fits_the_resolver, finds_swapped_and_dead, deploys):
             with subtests.test(check.__name__):
                 check(live)
 
@@ -83,11 +89,20 @@ def point(live, name, path):
 
 def matches_peft(live):
     unadapted = logprobs(live.base.logits(live.base.load()))
+    assert (ask(live, "base") - unadapted).abs().max() < 1e-3
     for name, served in live.names.items():
         wanted = logprobs(live.trained[name].logits)
         assert (ask(live, served) - wanted).abs().max() < 1e-3, name
         assert (unadapted - wanted).abs().max() > 1e-2
     assert adapterctl.verify_server(live.bundle, live.url).passed
+
+
+def stops(live):
+    """At the adapters' own end token."""
+    for token, reason in ((3, "stop"), (4, "length")):
+        body = {"model": live.names["narrow"], "prompt": [1, 5], "allowed_token_ids": [token]}
+        answer = live.client.post("completions", json=body | {"max_tokens": 3, "temperature": 0})
+        assert answer.raise_for_status().json()["choices"][0]["finish_reason"] == reason
 
 
 def fits_the_resolver(live):

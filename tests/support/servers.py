@@ -40,14 +40,7 @@ def vllm_environment():
 @contextmanager
 def vllm(bundle, log, *arguments, **environment):
     """Start a bundle by its own script, from another folder. Yields its address."""
-    command = [
-        bundle / "start.sh",
-        "--enforce-eager",
-        "--max-model-len",
-        "64",
-        "--max-num-seqs",
-        "4",
-    ]
+    command = [bundle / "start.sh", "--enforce-eager", "--max-model-len", "64"]
     command += ["--max-num-batched-tokens", "256", *arguments]
     with _serving(command, log, vllm_environment() | environment) as address:
         yield address

@@ -26,7 +26,12 @@ from adapterctl.cli.frame import progress_bar, verb
     "--max-loras",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many adapters one batch may use. Default: all and one more, up to 8.",
+    help="How many adapters one batch may use. Default: all and one more; up to 8 on a GPU.",
+)
+@click.option(
+    "--allow-mixed-templates",
+    is_flag=True,
+    help="Take adapters whose chat templates or end tokens differ. Clients must then apply those.",
 )
 @options.base_as_trained
 @options.force

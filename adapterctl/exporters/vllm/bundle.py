@@ -1,7 +1,7 @@
-"""A bundle's own files: the lock, the server's config and the start script. See docs/formats.md."""
+"""A bundle's layout, its served names, and the lock that lists them. See docs/formats.md."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -12,24 +12,13 @@ from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import Json, render
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.exporters import peft
-from adapterctl.exporters.vllm.rules import RANKS
-from adapterctl.outputs.receipts import BaseRecord, read_record
-from adapterctl.outputs.staging import Stage
+from adapterctl.outputs.receipts import BaseRecord, Receipt, read_record
 
-LOCK, CONFIG, SCRIPT, PROBES = "bundle.lock", "vllm.yaml", "start.sh", "probes.json"
+LOCK, PROBES = "bundle.lock", "probes.json"
 ADAPTERS, BASE, TEMPLATES = "adapters", "base", "templates"
 FORMAT = 1
 
-_MOST_IN_A_BATCH = 8  # Each slot takes GPU memory for an adapter of the largest rank.
-_CPU_CACHE_BYTES = 8 << 30  # Adapters beyond this are read from disk again when they are needed.
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-
-_START = f"""#!/bin/sh
-# Starts vLLM on this bundle, wherever it lies. Arguments go to `vllm serve`, and override {CONFIG}.
-set -eu
-CDPATH= cd -- "$(dirname -- "$0")"
-exec vllm serve "$@" --config {CONFIG}
-""".encode()
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +46,15 @@ class Lock:
     trained_on: Scheme | None
     adapters: list[Served]
 
+    @property
+    def names(self) -> list[str]:
+        return [name for served in self.adapters for name in served.names]
+
+    @property
+    def chat_templates(self) -> set[str | None]:
+        """None stands for the base's."""
+        return {served.chat_template for served in self.adapters}
+
     def render(self) -> bytes:
         return render(asdict(self))
 
@@ -65,8 +63,23 @@ def read_lock(path: Path) -> Lock:
     """``path`` is the file, or a bundle's folder."""
     path = path / LOCK if path.is_dir() else path
     lock = read_record(path, Lock, FORMAT)
-    if odd := [n for served in lock.adapters for n in served.names if not _NAME.fullmatch(n)]:
-        raise InputError(f"{path} is damaged: {odd[0]!r} is not a served name.")
+    if not lock.adapters:
+        raise InputError(f"{path} is damaged: it lists no adapter.")
+    for name, times in Counter(lock.names).items():
+        if not _NAME.fullmatch(name):
+            raise InputError(f"{path} is damaged: {name[:80]!r} is not a served name.")
+        if times > 1:
+            raise InputError(f"{path} is damaged: it lists {name} twice.")
+    return lock
+
+
+def own_lock(folder: Path, receipt: Receipt) -> Lock:
+    """The lock of a bundle whose files match ``receipt``."""
+    lock = read_lock(folder)
+    listed = [served.digest for served in lock.adapters]
+    needed = {LOCK, *(f"{served.folder}/{peft.WEIGHTS}" for served in lock.adapters)}
+    if listed != [record.digest for record in receipt.adapters] or needed - receipt.files.keys():
+        raise InputError(f"{folder / LOCK} lists other adapters than the bundle's receipt.")
     return lock
 
 
@@ -105,40 +118,3 @@ def base_fields(base: Checkpoint, included: bool) -> Json:
 def base_files(base: Checkpoint) -> dict[str, Path]:
     names = (*base.shards, *filter(None, [base.index]), *base.others)
     return {f"{BASE}/{n}": base.folder / n for n in names if not n.startswith(f"{files.RECORDS}/")}
-
-
-def server_config(
-    lock: Lock, base: Checkpoint, included: bool, largest_bytes: int, max_loras: int | None
-) -> bytes:
-    import yaml
-
-    fields = base_fields(base, included)
-    # A relative path that does not exist is looked for on the Hub, unless it starts with a dot.
-    modules = [f"{name}=./{served.folder}" for served in lock.adapters for name in served.names]
-    # One spare, for `deploy`. And with none, vLLM's CPU back end applies an adapter to the base.
-    slots = max_loras or min(len(modules) + 1, _MOST_IN_A_BATCH)
-    rank = max(served.rank for served in lock.adapters)
-    template, *others = {served.chat_template for served in lock.adapters}
-    settings = {
-        "model": fields["base_model_name_or_path"],
-        "revision": fields["revision"],
-        "served-model-name": base_name(base),
-        "quantization": "bitsandbytes" if lock.trained_on else None,
-        "chat-template": f"./{template}" if template and not others else None,
-        "enable-lora": True,
-        "max-lora-rank": next(allowed for allowed in RANKS if allowed >= rank),
-        "max-loras": slots,
-        "max-cpu-loras": max(slots, min(2 * len(modules), _CPU_CACHE_BYTES // largest_bytes)),
-        "lora-modules": modules,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
-    text: str = yaml.safe_dump(given, sort_keys=False, width=float("inf"))
-    return f"# Paths start from this folder. {SCRIPT} goes there first.\n{text}".encode()
-
-
-def put_own_files(stage: Stage, lock: Lock, config: bytes) -> None:
-    for name, content in {LOCK: lock.render(), CONFIG: config, SCRIPT: _START}.items():
-        stage.put(name, content)
-    script = stage.path(SCRIPT)
-    mode = script.stat().st_mode
-    script.chmod(mode | (mode & 0o444) >> 2)  # Whoever may read it may run it.
