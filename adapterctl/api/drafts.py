@@ -82,7 +82,7 @@ def _in_place_of(recorded: Pin, given: Pin, label: str) -> Pin:
     if recorded.base.fingerprint and not given.base.fingerprint:
         # Its weights are not here yet. At their first use, they must be the recorded ones.
         base = replace(given.base, fingerprint=recorded.base.fingerprint)
-        given = Pin.of_content(base, given.config, given.hashes, recorded.tensors)
+        given = Pin.of_content(base, given.config, given.hashes, recorded.tensors, given.tokenizer)
     if not recorded.is_same_as(given):
         raise RefusedError(
             f"{label} was trained on {recorded.base}, and {given.base} differs.",

@@ -9,7 +9,7 @@ from adapterctl.documents import digest_of
 from adapterctl.evaluation.scores import Scores
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.evaluation.verdicts import Verdict
-from adapterctl.registry import bases, references, results, verdicts, versions
+from adapterctl.registry import bases, references, results, tokenizers, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.values import Result
 
@@ -40,12 +40,13 @@ class Evidence:
 def _about(session: Session, subject: Subject) -> results.Subject:
     """A merged folder has other bytes than its adapter, so its scores are not the adapter's."""
     quantisation = results.quantisation_of(Training(subject.trained_on, "").as_json())
-    config = subject.checkpoint.config
-    behaviour = bases.behaviour_of(config)
+    config, tokenizer = subject.checkpoint.config, tokenizers.of_checkpoint(subject.checkpoint)
+    behaviour = bases.behaviour_of(config, tokenizer)
     if subject.base is None:
         return results.Subject(None, subject.fingerprint, behaviour, quantisation)
     # A copy of a version's base that was saved again spells out more of the same settings.
+    is_its_own = subject.ingredient is not None and subject.ingredient.mismatch is None
     for row in versions.with_digest(session, subject.digest):
-        if row.label == subject.label and not bases.pin_of(row.base).conflicts(config):
+        if row.label == subject.label and is_its_own:
             behaviour = row.base.behaviour
     return results.Subject(subject.digest, subject.base.fingerprint, behaviour, quantisation)

@@ -11,7 +11,7 @@ from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.outputs.receipts import read_merge_receipt
 from adapterctl.parallel import Workers
-from adapterctl.registry import bases, versions
+from adapterctl.registry import bases, tokenizers, versions
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -57,7 +57,8 @@ def _open(base: Base) -> Checkpoint:
 
 def check(version: Reference, base: Checkpoint, allowed: bool, workers: Workers) -> str | None:
     with Database().reading() as session:
-        pin = bases.pin_of(versions.resolve(session, version).base)
+        row = versions.resolve(session, version)
+        pin, own = bases.pin_of(row.base), [file.name for file in versions.files_of(session, row)]
     try:
         pin = _fingerprinted(pin, base, workers)
     except InputError as error:
@@ -74,6 +75,10 @@ def check(version: Reference, base: Checkpoint, allowed: bool, workers: Workers)
         what, problems = "different weights", _differences(pin.tensors, tensors)
     elif problems := [f"Its {conflict}." for conflict in pin.conflicts(base.config)]:
         what = "a different config"
+    elif parts := pin.tokenizer_conflicts(
+        tokenizers.inherited(tokenizers.of_checkpoint(base), own)
+    ):
+        what, problems = "a different tokenizer", [f"Its {part} differs." for part in parts]
     else:
         places.remember(fingerprint, base.folder)
         return None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from adapterctl import hub
@@ -14,6 +15,7 @@ from adapterctl.documents import digest_of, read_object
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
+from adapterctl.registry import tokenizers
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.values import Base
 
@@ -96,7 +98,9 @@ def _of_folder(checkpoint: Checkpoint, workers: Workers) -> Pin:
     base = Base(fingerprint, path=str(folder))
     if origin := hub.snapshot_of(folder):
         base = replace(base, repository=origin.name, revision=origin.revision)
-    return Pin.of_content(base, checkpoint.config, {}, tensors)
+    return Pin.of_content(
+        base, checkpoint.config, {}, tensors, tokenizers.of_checkpoint(checkpoint)
+    )
 
 
 def _of_repository(repository: hub.Repository, known: Known) -> Pin:
@@ -104,7 +108,10 @@ def _of_repository(repository: hub.Repository, known: Known) -> Pin:
     name, commit = repository.name, str(tree.repository.revision)
     if pin := known(key := Pin.key_on_hub(name, commit)):
         return pin
-    chosen = files.select(tree.hashes, lambda file: hub.fetch(tree, file), str(repository))
-    config = read_object(hub.fetch(tree, files.CONFIG)) if files.CONFIG in tree.hashes else {}
+    fetch = partial(hub.fetch, tree)
+    chosen = files.select(tree.hashes, fetch, str(repository))
+    config = read_object(fetch(files.CONFIG)) if files.CONFIG in tree.hashes else {}
     hashes = {file: tree.hashes[file] for file in chosen.shards}
-    return Pin(key, Base(None, name, commit), config, hashes)
+    return Pin(
+        key, Base(None, name, commit), config, hashes, {}, tokenizers.digests(chosen.others, fetch)
+    )

@@ -14,7 +14,7 @@ from adapterctl.registry import aliases, protections, references, verdicts, vers
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
 from adapterctl.registry.tables import SuiteRow, VersionRow
-from adapterctl.registry.values import Move, Protection
+from adapterctl.registry.values import Move, Protection, Ruling
 
 if TYPE_CHECKING:
     from adapterctl.evaluation.suites import Suite
@@ -28,13 +28,12 @@ def promote(database: Database, reference: Reference, alias: str, override: str 
         rule = protections.find(session, row.name, alias)
         if rule is None or aliases.holder(session, row.name, alias) is row:
             return aliases.promote(session, row, alias)
-        verdict = _verdict(session, row, rule)
+        ruling = _deciding(session, row, rule)
+        verdict = ruling.verdict if ruling else "none"
         if verdict != "pass" and override is None:
-            raise _refusal(session, row, rule, verdict)
+            raise _refusal(session, row, rule, ruling)
         excuse = {} if verdict == "pass" else {"override": override}
-        return aliases.promote(
-            session, row, alias, suite=rule.suite, verdict=verdict or "none", **excuse
-        )
+        return aliases.promote(session, row, alias, suite=rule.suite, verdict=verdict, **excuse)
 
 
 def unalias(database: Database, name: str, alias: str, override: str | None) -> Move:
@@ -54,19 +53,32 @@ def gate_if_needed(database: Database, reference: Reference, alias: str) -> Refe
     with database.reading() as session:
         row = versions.resolve(session, reference)
         rule = protections.find(session, row.name, alias)
-        needed = rule is not None and _verdict(session, row, rule) != "pass"
         reference = Reference(row.name, row.number)
-    if needed:
-        from adapterctl.api.gate import gate
+        ruling = _deciding(session, row, rule) if rule else None
+        if rule is None or (ruling and ruling.verdict == "pass"):
+            return reference
+        release = _release(session, row, rule, ruling)
+    from adapterctl.api.gate import gate
 
-        gate(str(reference), suite=f"{reference.name}@{alias}")
+    gate(str(reference), suite=f"{reference.name}@{alias}", against=release)
     return reference
 
 
-def _verdict(session: Session, row: VersionRow, rule: Protection) -> str | None:
-    found = verdicts.newest(session, row)
-    ruling = found.get(rule.suite_digest or _general_digest()) if found else None
-    return ruling.verdict if ruling else None
+def _deciding(session: Session, row: VersionRow, rule: Protection) -> Ruling | None:
+    if not (rulings := verdicts.standing(session, row)):
+        return None
+    digest = rule.suite_digest or _general_digest()
+    holder = aliases.holder(session, row.name, rule.alias)
+    under_it = [ruling for ruling in rulings if ruling.suite_digest == digest]
+    return verdicts.deciding(under_it, holder.label if holder else None)
+
+
+def _release(
+    session: Session, row: VersionRow, rule: Protection, ruling: Ruling | None
+) -> str | None:
+    """What a gate must be run against, to settle a verdict that stands in the way."""
+    is_held = aliases.holder(session, row.name, rule.alias) is not None
+    return f"{row.name}@{rule.alias}" if is_held and ruling and ruling.against else None
 
 
 def _general_digest() -> str:
@@ -81,17 +93,20 @@ def _general_digest() -> str:
 
 
 def _refusal(
-    session: Session, row: VersionRow, rule: Protection, verdict: str | None
+    session: Session, row: VersionRow, rule: Protection, ruling: Ruling | None
 ) -> RefusedError | InconclusiveError:
     target = f"{row.name}@{rule.alias}"
     summary = f"{target} needs a pass under the {rule.suite} suite, and {row.label}"
     command = f"adapterctl gate {row.label}" + f" --suite {target}" * bool(rule.suite_digest)
-    override = "To go ahead regardless, pass --override REASON."
-    if verdict == "refuse":
-        return RefusedError(f"{summary} was refused.", hint=f"`{command}` says why. {override}")
-    if verdict:
+    if ruling:
+        command += f" --against {target}" * bool(_release(session, row, rule, ruling))
+        against = f" against {ruling.against}" * bool(ruling.against)
+        override = "To go ahead regardless, pass --override REASON."
+        if ruling.verdict == "refuse":
+            hint = f"`{command}` says why. {override}"
+            return RefusedError(f"{summary} was refused{against}.", hint=hint)
         hint = f"`{command}` says how many items would settle it. {override}"
-        return InconclusiveError(f"{summary} was inconclusive.", hint=hint)
+        return InconclusiveError(f"{summary} was inconclusive{against}.", hint=hint)
     hint = f"Run `{command}`, or pass --run-gate."
     if rule.suite_digest is None and not _is_causal(row):
         hint = (
@@ -99,9 +114,11 @@ def _refusal(
             f"its own: `adapterctl protect {target} --suite FILE`."
         )
     others = [
-        f"Its {other.verdict} under {other.suite} ({digest[:12]}) is of other tasks or margins."
-        for digest, other in verdicts.newest(session, row).items()
+        f"Its {r.verdict} under {r.suite} ({r.suite_digest[:12]}) is of other tasks or margins."
+        for r in verdicts.standing(session, row)
     ]
+    if not others and verdicts.has_any(session, row.digest):
+        others = ["This adapter was gated on other weights, settings or tokenizer than its base's."]
     return InconclusiveError(f"{summary} has no verdict under it yet.", others, hint)
 
 

@@ -24,7 +24,10 @@ def _render(version: adapterctl.Details) -> Iterator[str]:
             for result in version.results
         ],
         "Verdicts:": [
-            (v.time, v.author, v.verdict, f"{v.suite} ({v.suite_digest[:12]})")
+            (
+                *(v.time, v.author, v.verdict, f"{v.suite} ({v.suite_digest[:12]})"),
+                f"against {v.against}" if v.against else "",
+            )
             for v in version.verdicts
         ],
         "Exports:": [(e.time, e.author, e.command, e.destination) for e in version.exports],

@@ -26,12 +26,17 @@ class Pin:
     config: Json
     hashes: dict[str, str] = field(default_factory=dict)  # Of its files, as the Hub gives them.
     tensors: dict[str, str] = field(default_factory=dict)  # A short digest of each.
+    tokenizer: dict[str, str] = field(default_factory=dict)  # From `tokenizers.digests`.
 
     @classmethod
-    def of_content(cls, base: Base, config: Json, hashes: Json, tensors: Json) -> Self:
+    def of_content(
+        cls, base: Base, config: Json, hashes: Json, tensors: Json, tokenizer: Json
+    ) -> Self:
         """A base that was read here, or that a manifest describes."""
         parts = [base.fingerprint, base.repository, base.revision, base.path, config, hashes]
-        return cls(digest_of([*parts, tensors]), base, config, hashes, tensors)
+        return cls(
+            digest_of([*parts, tensors, tokenizer]), base, config, hashes, tensors, tokenizer
+        )
 
     @staticmethod
     def key_on_hub(repository: str, commit: str) -> str:
@@ -55,9 +60,15 @@ class Pin:
             if theirs.get(name) is not None and value is not None and theirs[name] != value
         ]
 
+    def tokenizer_conflicts(self, tokenizer: dict[str, str]) -> list[str]:
+        """The parts that both have, and that differ."""
+        return [part for part, ours in self.tokenizer.items() if tokenizer.get(part, ours) != ours]
 
-def behaviour_of(config: Json) -> str:
-    return digest_of(sorted(found for found in dict(_behaviour(config)).items() if found[1]))[:16]
+
+def behaviour_of(config: Json, tokenizer: dict[str, str]) -> str:
+    """A digest of what, besides its weights, decides a base's answer to a text."""
+    settings = dict(_behaviour(config)) | tokenizer
+    return digest_of(sorted(found for found in settings.items() if found[1]))[:16]
 
 
 def _behaviour(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -77,7 +88,7 @@ def base_of(row: BaseRow) -> Base:
 
 
 def pin_of(row: BaseRow) -> Pin:
-    return Pin(row.key, base_of(row), row.config, row.hashes, row.tensors)
+    return Pin(row.key, base_of(row), row.config, row.hashes, row.tensors, row.tokenizer)
 
 
 def find(session: Session, key: str) -> Pin | None:
@@ -89,9 +100,9 @@ def save(session: Session, pin: Pin) -> BaseRow:
     """Add a base, or fill in its fingerprint. Nothing else of a base ever changes."""
     row = session.get(BaseRow, pin.key)
     if row is None:
-        row = BaseRow(key=pin.key, config=pin.config, hashes=pin.hashes)
+        row = BaseRow(key=pin.key, config=pin.config, hashes=pin.hashes, tokenizer=pin.tokenizer)
         row.repository, row.revision = pin.base.repository, pin.base.revision
-        row.path, row.behaviour = pin.base.path, behaviour_of(pin.config)
+        row.path, row.behaviour = pin.base.path, behaviour_of(pin.config, pin.tokenizer)
         session.add(row)
     if row.fingerprint is None:
         row.fingerprint, row.tensors = pin.base.fingerprint, pin.tensors

@@ -80,7 +80,7 @@ def details(session: Session, row: VersionRow) -> Details:
         **vars(_describe(session, _NAMED.where(VersionRow.id == row.id))[0]),
         quantization=row.training.get("trained_on"),
         base_config=row.base.config,
-        verdicts=list(verdicts.newest(session, row).values()),
+        verdicts=verdicts.standing(session, row),
         notes=[Note(note.text, note.author, note.time) for note in session.scalars(notes)],
         files=versions.files_of(session, row),
         exports=[

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from adapterctl.documents import Json
-from adapterctl.registry import history, listing, protections, results, sizes
+from adapterctl.registry import history, listing, protections, sizes, verdicts
 from adapterctl.registry.database import Database
 from adapterctl.registry.tables import FileRow, NoteRow, VerdictRow, VersionRow
 from adapterctl.registry.values import Event, File, Note, Protection, Ruling, Version
@@ -21,13 +21,15 @@ class Record:
     version: Version
     files: list[File] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    rulings: dict[int, Ruling] = field(default_factory=dict)  # Each suite's last, newest first.
+    rulings: dict[int, Ruling] = field(default_factory=dict)  # Those that stand, newest first.
     events: list[Event] = field(default_factory=list)
 
     @property
     def latest(self) -> list[Ruling]:
-        """One for each suite's name, so none under a suite as it was before an edit."""
-        return list({ruling.suite: ruling for ruling in reversed(self.rulings.values())}.values())
+        """Less those under a suite as it was before an edit."""
+        rulings = list(reversed(self.rulings.values()))
+        digests = {ruling.suite: ruling.suite_digest for ruling in rulings}
+        return [ruling for ruling in rulings if ruling.suite_digest == digests[ruling.suite]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +57,8 @@ def take(session: Session) -> Snapshot:
     for name, number, *note in session.execute(notes.order_by(NoteRow.id)):
         records[name, number].notes.append(Note(*note))
 
-    columns = [getattr(VerdictRow, name) for name in Ruling.__dataclass_fields__]
-    judged = each.add_columns(VerdictRow.id, *columns).select_from(VersionRow).join(VersionRow.base)
-    judged = judged.join(VerdictRow, results.concerns_version(VerdictRow))
-    for name, number, key, *values in session.execute(judged.order_by(VerdictRow.id.desc())):
-        ruling, rulings = Ruling(*values), records[name, number].rulings
-        if all(newer.suite_digest != ruling.suite_digest for newer in rulings.values()):
-            rulings[key] = ruling
+    for key, rulings in verdicts.standing_of_each(session).items():
+        records[key].rulings.update(reversed(rulings.items()))
 
     names, events = defaultdict(list), defaultdict(list)
     for record in records.values():

@@ -105,10 +105,13 @@ class BaseRow(Row):
     repository: Mapped[str | None]
     revision: Mapped[str | None]
     path: Mapped[str | None]
-    behaviour: Mapped[str]  # A digest of the settings that change what its weights compute.
+    behaviour: Mapped[str]  # From `bases.behaviour_of`.
     config: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
     hashes: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
     tensors: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
+    tokenizer: Mapped[Document] = mapped_column(
+        deferred=True, deferred_group="content", server_default="{}"
+    )
 
 
 class VersionRow(Signed, Row):
@@ -262,4 +265,5 @@ class VerdictRow(About, Signed, Row):
     suite: Mapped[str]
     suite_digest: Mapped[str]
     verdict: Mapped[str]
+    against: Mapped[str | None]  # The release that it was compared with too.
     report: Mapped[Document] = mapped_column(deferred=True)

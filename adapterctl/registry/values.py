@@ -42,8 +42,13 @@ class Ruling:
     suite: str
     suite_digest: str
     verdict: str
+    against: str | None  # The release that it was compared with, besides the base.
     author: str
     time: str
+
+    def replaces(self, earlier: "Ruling") -> bool:
+        """Only by making every comparison that the earlier one made."""
+        return self.suite_digest == earlier.suite_digest and earlier.against in (None, self.against)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +122,7 @@ class Version:
 class Details(Version):
     quantization: dict[str, Any] | None  # The kind, block size and double quantisation.
     base_config: dict[str, Any]
-    verdicts: list[Ruling]  # The newest under each suite.
+    verdicts: list[Ruling]  # Those that no later one replaces, oldest first.
     notes: list[Note]
     files: list[File]
     exports: list[Export]

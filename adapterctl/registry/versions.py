@@ -96,8 +96,9 @@ def with_digest(session: Session, digest: str, name: str | None = None) -> list[
 def twin(session: Session, name: str, draft: Draft) -> VersionRow | None:
     """The version of this name with the same adapter, base and quantisation."""
     for row in with_digest(session, draft.digest, name):
-        same_training = row.quantisation == results.quantisation_of(draft.training)
-        if same_training and bases.pin_of(row.base).is_same_as(draft.pin):
+        pin = bases.pin_of(row.base)
+        same_base = pin.is_same_as(draft.pin) and not pin.tokenizer_conflicts(draft.pin.tokenizer)
+        if same_base and row.quantisation == results.quantisation_of(draft.training):
             return row
     return None
 

@@ -29,6 +29,7 @@ class SharedBase:
     config: dict[str, Any]
     hashes: dict[str, str]
     tensors: dict[str, str]
+    tokenizer: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Manifest:
     def pin(self) -> Pin:
         found = self.base
         base = Base(found.fingerprint, found.repository, found.revision)
-        return Pin.of_content(base, found.config, found.hashes, found.tensors)
+        return Pin.of_content(base, found.config, found.hashes, found.tensors, found.tokenizer)
 
 
 def write(draft: Draft, version: str | None, results: list[Result]) -> bytes:
@@ -51,7 +52,13 @@ def write(draft: Draft, version: str | None, results: list[Result]) -> bytes:
     config = privacy.without_paths(pin.config)
     config = {name: value for name, value in config.items() if not privacy.remaining(value)}
     shared = SharedBase(
-        base.fingerprint, base.repository, base.revision, config, pin.hashes, pin.tensors
+        base.fingerprint,
+        base.repository,
+        base.revision,
+        config,
+        pin.hashes,
+        pin.tensors,
+        pin.tokenizer,
     )
     manifest = Manifest(FORMAT, draft.digest, version, shared, draft.parents, results)
     return render(asdict(manifest) | draft.training)

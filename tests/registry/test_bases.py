@@ -17,6 +17,7 @@ from tests.support.files import (
     read_json,
     tensors_of,
 )
+from tests.support.language import save_tokenizer
 
 RECEIPT = ".adapterctl/receipt.json"
 
@@ -119,6 +120,46 @@ def test_a_config_counts_only_where_it_changes_behaviour(
     else:
         with pytest.raises(RefusedError, match=conflict):
             adapterctl.inspect("support", base=tmp_path / "other")
+
+
+def move_the_template_into_the_settings(folder):
+    template = (folder / "chat_template.jinja").read_text().replace("\n", "\r\n")
+    edit_json(folder / "tokenizer_config.json", chat_template=template, name_or_path="other")
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer.json")  # In other bytes.
+
+
+def swap_two_tokens(folder):
+    model = read_json(folder / "tokenizer.json")["model"]
+    model["vocab"] |= {"y": model["vocab"]["z"], "z": model["vocab"]["y"]}
+    edit_json(folder / "tokenizer.json", model=model)
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        (move_the_template_into_the_settings, None),
+        (swap_two_tokens, "vocabulary"),
+        (lambda folder: save_tokenizer(folder, adds_start=False), "post-processor"),
+        (lambda folder: save_tokenizer(folder, chat="{{ messages }}"), "chat template"),
+        (lambda folder: edit_json(folder / "tokenizer_config.json", eos_token="?"), "eos_token"),
+    ],
+)
+def test_another_tokenizer_is_refused_unless_the_adapter_has_its_own(
+    change, part, own, trained, matrices, out
+):
+    save_tokenizer(matrices.folder)
+    save_tokenizer(trained(2))
+    for seed in (1, 2):
+        own.add(trained(seed), "support")
+    change(matrices.folder)
+    assert adapterctl.inspect("support:2", base=matrices.folder).mergeable
+    if part is None:
+        assert adapterctl.inspect("support:1", base=matrices.folder).mergeable
+        assert not own.add(trained(1), "support").is_new
+    else:
+        with pytest.raises(RefusedError, match=f"Its {part} differs"):
+            adapterctl.merge("support:1", out)
 
 
 def test_a_moved_and_resharded_base_passes_and_is_found_again(

@@ -3,19 +3,21 @@ import shutil
 
 import pytest
 
+import adapterctl
 from adapterctl import InconclusiveError, InputError, RefusedError, UsageError
 from adapterctl.api.promotion import open_suite
 from adapterctl.registry import results, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import parse
 from tests.support.files import Matrices, edit_json
+from tests.support.language import save_tokenizer
 
 
-def rule(reference, suite, verdict):
+def rule(reference, suite, verdict, against=None):
     suite = open_suite(suite)
     with Database().writing() as session:
         subject = results.subject_of(versions.resolve(session, parse(reference)))
-        verdicts.record(session, subject, suite.name, suite.digest, verdict, {})
+        verdicts.record(session, subject, suite.name, suite.digest, verdict, {"against": against})
 
 
 @pytest.fixture
@@ -44,6 +46,65 @@ def test_production_moves_only_on_the_newest_verdict_being_a_pass(alias, registr
     rule("support", "general", "pass")
     registry.promote("support", alias)
     assert [found.verdict for found in registry.show(f"support@{alias}").verdicts] == ["pass"]
+
+
+def test_a_refusal_against_a_release_stands_until_the_holder_is_beaten(registry, trained):
+    for seed in (1, 2, 3):
+        rule(registry.add(trained(seed), "support").reference, "general", "pass")
+    registry.promote("support:1", "prod")
+    rule("support:3", "general", "refuse", "support:1")
+    for lesser in (None, "./weak"):
+        rule("support:3", "general", "pass", lesser)
+        with pytest.raises(RefusedError, match=r"(?s)against support:1.*--against support@prod`"):
+            registry.promote("support:3", "prod")
+    shown = [(found.verdict, found.against) for found in registry.show("support:3").verdicts]
+    assert shown == [("refuse", "support:1"), ("pass", "./weak")]
+    registry.promote("support:2", "prod")
+    with pytest.raises(RefusedError, match="against support:1"):
+        registry.promote("support:3", "prod")
+    rule("support:3", "general", "pass", "support:2")
+    assert registry.promote("support:3", "prod").previous == 2
+
+
+@pytest.fixture
+def tickets(own, tmp_path):
+    """Protect prod by a recorded task. Returns a function that records a score of it."""
+    task = {"name": "tickets", "kind": "recorded", "metric": "f1", "max_drop": 0.1}
+    (tmp_path / "tickets.yaml").write_text(json.dumps({"tasks": [task]}))
+    own.protect("prod", suite=tmp_path / "tickets.yaml")
+
+    def record(adapter, f1, **options):
+        adapterctl.eval_record(adapter, "tickets", scores={"f1": 0.5}, baseline=True, **options)
+        adapterctl.eval_record(adapter, "tickets", scores={"f1": f1}, **options)
+
+    return record
+
+
+def test_gating_again_without_the_release_ships_nothing(own, tickets, trained):
+    for seed, f1 in ((1, 0.9), (2, 0.6)):
+        tickets(own.add(trained(seed), "support").reference, f1)
+    own.promote("support:1", "prod", run_gate=True)
+    with pytest.raises(adapterctl.GateRefusedError):
+        adapterctl.gate("support:2", suite="@prod", against="support@prod")
+    assert adapterctl.gate("support:2", suite="@prod").verdict == "pass"
+    for run_gate in (False, True):
+        with pytest.raises(RefusedError):
+            own.promote("support:2", "prod", run_gate=run_gate)
+    tickets("support:2", 0.95)
+    assert own.promote("support:2", "prod", run_gate=True).previous == 1
+
+
+def test_a_pass_with_another_tokenizer_is_no_pass(own, tickets, trained, matrices, tmp_path):
+    save_tokenizer(matrices.folder)
+    other = shutil.copytree(matrices.folder, tmp_path / "other")
+    save_tokenizer(other, chat="{{ messages[-1].content }}")
+    own.add(trained(1), "support")
+    for adapter in (trained(1), "support:1"):
+        tickets(adapter, 0.9, base=other, allow_base_mismatch=True)
+        adapterctl.gate(adapter, suite="@prod", base=other, allow_base_mismatch=True)
+        with pytest.raises(InconclusiveError, match="gated on other weights, settings or tokeniz"):
+            own.promote("support:1", "prod")
+    assert own.promote(own.add(trained(1), "support", base=other).reference, "prod").version == 2
 
 
 def test_a_pass_is_for_those_bytes_on_that_base_as_it_was_quantised(registry, trained, tmp_path):

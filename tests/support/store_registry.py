@@ -24,6 +24,7 @@ from tests.support.verdicts import scored
 
 def populate(registry, work):
     base = Matrices(work / "base", shapes=((8, 64),))
+    (base.folder / "chat_template.jinja").write_text("{{ messages }}")
     for seed in (1, 2, 3):
         base.adapter(folder := work / f"run-{seed}", 0.05, 2, seed)
         (folder / "README.md").write_text("A card.\n")
@@ -44,6 +45,8 @@ def populate(registry, work):
             session, "key", subject, Result("tickets", scores.metrics, 2), scores.to_bytes()
         )
         verdicts.record(session, subject, rule.suite, rule.suite_digest, "pass", {})
+        against = {"against": "support:2"}
+        verdicts.record(session, subject, rule.suite, rule.suite_digest, "refuse", against)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from itertools import islice
 from adapterctl import hub
 from adapterctl.registry.snapshot import Record, Snapshot
 from adapterctl.registry.values import Event
+from adapterctl.registry.verdicts import GRAVEST_FIRST
 from adapterctl.reports.html import addresses, lineage, rendering, trends
 from adapterctl.reports.html.entries import Entry, base_name
 from adapterctl.reports.html.lineage import Lineage
@@ -19,7 +20,6 @@ PER_PAGE = 100
 
 _SCRIPT, _SEARCHED = "search.js", "searched.js"
 _NEAR_PAGES = 2
-_GRAVEST_FIRST = ("refuse", "inconclusive", "pass")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ def _holders(records: list[Record]) -> list[tuple[str, Record]]:
 def _standing(record: Record) -> str | None:
     """A pass under one suite does not hide a refusal under another."""
     found = {ruling.verdict for ruling in record.latest}
-    return next((outcome for outcome in _GRAVEST_FIRST if outcome in found), None)
+    return next((outcome for outcome in GRAVEST_FIRST if outcome in found), None)
 
 
 def _totals(snapshot: Snapshot) -> dict[str, object]:
@@ -107,6 +107,8 @@ def _details(event: Event) -> dict[str, object]:
         and not key.endswith("digest")
         and (key != "destination" or str(value).startswith(hub.SCHEME))
     }
+    if "against" in found:
+        found["against"] = rendering.public_name(found["against"])
     tags = found.pop("tags", {})
     return found | {key: "(removed)" if value is None else value for key, value in tags.items()}
 
