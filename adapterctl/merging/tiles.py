@@ -1,6 +1,7 @@
 """Walk a tensor in cache-sized tiles, with the sum of its terms worked out for each."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -68,39 +69,59 @@ def walk(terms: Sequence[Term], rows: range, columns: int) -> Iterator[Tile]:
     multiply = kernel("product.multiply")
     width = _round_up(columns, LANES)
     height = _round_up(max(TILE_ELEMENTS // width, 1), ROW_BLOCK)
-    product = scratch("product", height * width * 4).view(np.float32).reshape(height, width)
-    edges = {edge for term in terms for edge in (term.row, term.row + len(term.up)) if edge in rows}
-    # Between two edges the same terms apply, so their factors stack into one product.
-    for start, stop in pairwise(sorted(edges | {rows.start, rows.stop})):
-        band = [term for term in terms if term.row <= start < term.row + len(term.up)]
-        up, panels = _stack(band, start, stop, width)
+    for (start, stop), band in _bands(terms, rows):
+        panels = _panels(band, width)
+        rank = panels.shape[1]
         row_excess, column_excess = _excess(band, start, stop, columns)
         for row in range(start, stop, height):
             count = min(height, stop - row)
-            multiply(up[row - start :], panels, product, count, up.shape[1], width)
+            up = _ups(band, row, count, rank)
+            product = _matrix("product", len(up), width)
+            multiply(up, panels, product, count, rank, width)
             yield Tile(row, count, columns, product, row_excess[row - start :], column_excess)
 
 
-def _stack(
-    band: list[Term], start: int, stop: int, width: int
-) -> tuple[Float32Array, Float32Array]:
-    """All the factors side by side, padded with zeros and laid out for the product kernel."""
+def _bands(terms: Sequence[Term], rows: range) -> Iterator[tuple[tuple[int, int], list[Term]]]:
+    """Runs of rows that the same terms apply to, whose factors stack into one product."""
+    inner = {edge for term in terms for edge in (term.row, term.row + len(term.up)) if edge in rows}
+    edges = sorted(inner | {rows.start, rows.stop})
+    bands: list[list[Term]] = [[] for _ in edges[1:]]
+    for term in terms:
+        for band in bands[bisect_left(edges, term.row) : bisect_left(edges, term.row + len(term.up))]:
+            band.append(term)
+    return zip(pairwise(edges), bands, strict=True)
+
+
+def _panels(band: list[Term], width: int) -> Float32Array:
+    """Each term's `down` below the last, padded with zeros: (width / LANES, rank, LANES)."""
     rank = max(sum(len(term.down) for term in band), 1)
-    up = np.zeros((_round_up(stop - start, ROW_BLOCK), rank), np.float32)
-    down = np.zeros((rank, width), np.float32)
+    panels = np.zeros((width // LANES, rank, LANES), np.float32)
     used = 0
     for term in band:
-        own_rows = slice(start - term.row, stop - term.row)
-        ranks = slice(used, used := used + len(term.down))
-        own_up = up[: stop - start, ranks]
-        own_down = down[ranks, term.column : term.column + term.down.shape[1]]
-        np.multiply(term.up[own_rows], np.float32(term.scale * term.weight), out=own_up)
-        own_down[:] = term.down
+        down = term.down if term.gain is None or term.per == "row" else term.down * term.gain
+        if after := width - down.shape[1]:
+            down = np.pad(down, ((0, 0), (term.column, after - term.column)))
+        strips = down.reshape(len(down), len(panels), LANES).transpose(1, 0, 2)
+        panels[:, used : (used := used + len(down))] = strips
+    return panels
+
+
+def _ups(band: list[Term], row: int, count: int, rank: int) -> Float32Array:
+    """These rows of each term's `up`, scaled and side by side, padded with zeros."""
+    up = _matrix("up", _round_up(count, ROW_BLOCK), rank)
+    used = 0
+    for term in band:
+        own_rows = slice(row - term.row, row - term.row + count)
+        own = up[:count, used : (used := used + len(term.down))]
+        np.multiply(term.up[own_rows], np.float32(term.scale * term.weight), out=own)
         if term.gain is not None and term.per == "row":
-            own_up *= term.gain[own_rows, None]
-        elif term.gain is not None:
-            own_down *= term.gain
-    return up, np.ascontiguousarray(down.reshape(rank, -1, LANES).transpose(1, 0, 2))
+            own *= term.gain[own_rows, None]
+    up[count:] = up[:, used:] = 0
+    return up
+
+
+def _matrix(purpose: str, rows: int, columns: int) -> Float32Array:
+    return scratch(purpose, rows * columns * 4).view(np.float32).reshape(rows, columns)
 
 
 def _excess(

@@ -101,6 +101,10 @@ def has_half_instructions() -> bool:
     return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
 
 
+def has_wide_vectors() -> bool:
+    return "+avx512f" in _processor()[2].split(",")
+
+
 def _machine() -> Any:
     triple, name, features = _processor()
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)
