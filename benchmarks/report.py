@@ -45,7 +45,7 @@ def made_up(suite, random, harm):
 
 
 def judge(session, row, suite, random):
-    base = Run(BASE, row.base.fingerprint, list(made_up(suite, random, 0)))
+    base = Run(BASE, row.fingerprint, list(made_up(suite, random, 0)))
     run = Run(row.label, row.digest, list(made_up(suite, random, random.exponential(0.5))))
     subject, verdict = results.subject_of(row), decide(suite, base, run)
     for task, scores in zip(suite.tasks, run.scores, strict=True):
@@ -60,8 +60,8 @@ def fill(folder, base, adapter, total):
         registry.add(adapter, "adapter-0", base=base)
         with Database().writing() as session:
             row = versions.resolve(session, parse("adapter-0"))
-            draft = versions.draft_of(row)
-            norms = sizes.of_digests(session, [row.digest])[row.digest]
+            (draft,) = versions.drafts_of(session, [row])
+            norms = sizes.of_versions(session, [row.id])[row.id]
             config = [file for file in versions.files_of(session, row) if file.name != WEIGHTS]
             for number in range(total):
                 if number:

@@ -88,20 +88,20 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
     draft = replace(draft, parents=parents or source.parents, origin=source.origin)
     draft = _compare_with_twins(database, request.name, draft, workers)
     files, norms = store.put(checked.found.files, workers), update_norms(checked.adapter)
-    with database.writing() as session:
-        row = versions.twin(session, request.name, draft)
+    with database.writing() as connection:
+        row = versions.twin(connection, request.name, draft)
         is_new = row is None
         if row is None:
-            store.confirm(session, files, checked.found.files)
+            store.confirm(connection, files, checked.found.files)
             checked.require_unchanged()
-            row = versions.insert(session, request.name, draft, files)
-            sizes.put(session, row, norms)
+            row = versions.insert(connection, request.name, draft, files)
+            sizes.put(connection, row, norms)
         else:
-            bases.save(session, draft.pin)  # Another place where its base can be found.
-        versions.annotate(session, row, request.tags, request.note)
+            bases.save(connection, draft.pin)  # Another place where its base can be found.
+        versions.annotate(connection, row, request.tags, request.note)
         for result in source.results:
-            results.put_imported(session, row, result)
-        details, training = listing.details(session, row), row.training
+            results.put_imported(connection, row, result)
+        details, training = listing.details(connection, row), row.training
     remarks = [*source.remarks, *checked.adapter.repairs]
     if differing := [file.name for file in files if file not in details.files]:
         remarks.append(f"It keeps the files that it was added with, not this {some(differing)}.")
@@ -116,19 +116,20 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
 
 def _parent(location: Location, workers: Workers) -> Parent:
     if reference := sources.in_registry(location):
-        with Database().reading() as session:
-            row = versions.resolve(session, reference)
+        with Database().reading() as connection:
+            row = versions.resolve(connection, reference)
             return Parent(row.digest, row.label)
     return Parent(sources.read(location, workers).digest)
 
 
 def _compare_with_twins(database: Database, name: str, draft: Draft, workers: Workers) -> Draft:
     """This adapter may be there already, on a Hub base of which the other's folder is a copy."""
-    with database.reading() as session:
-        pins = [bases.pin_of(row.base) for row in versions.with_digest(session, draft.digest, name)]
+    with database.reading() as connection:
+        twins = versions.with_digest(connection, draft.digest, name)
+        pins = [bases.pin_of(connection, row) for row in twins]
     for pin in pins:
         if (measured := pinning.from_folder(pin, draft.pin, workers)) != pin:
-            with database.writing() as session:
-                bases.save(session, measured)
+            with database.writing() as connection:
+                bases.save(connection, measured)
         draft = replace(draft, pin=pinning.from_folder(draft.pin, pin, workers))
     return draft

@@ -6,7 +6,6 @@ from pathlib import Path
 from adapterctl.adapters import folders, provenance
 from adapterctl.adapters.base_names import with_base
 from adapterctl.api import stored
-from adapterctl.checkpoints.fingerprints import fingerprint
 from adapterctl.documents import read_object, render
 from adapterctl.outputs.receipts import BaseRecord, Receipt
 from adapterctl.outputs.staging import Content, staged
@@ -36,16 +35,9 @@ def get(reference: Reference, output: Path, force: bool, workers: Workers) -> Co
     with staged(output, list(paths.values()), needed, force) as stage:
         for name, content in files.items():
             stage.put(name, content)  # A copy: an edit through a link would change the store.
-        stage.seal(
-            Receipt(
-                command="get",
-                base=BaseRecord(base.fingerprint, base.repository, base.revision),
-                settings={"version": str(version.reference), "digest": draft.digest},
-                fingerprint=fingerprint({}, {}),
-                shards={},
-                files=dict(sorted(stage.digests.items())),
-            )
-        )
+        record = BaseRecord(base.fingerprint, base.repository, base.revision)
+        settings = {"version": str(version.reference), "digest": draft.digest}
+        stage.seal(Receipt.of_files("get", record, stage.digests, settings=settings))
     name, number = version.reference.name, version.reference.number
     assert number is not None
     return Copy(name, number, draft.digest, str(output), sorted(files))

@@ -20,9 +20,9 @@ from adapterctl.registry.values import Base
 
 def find_base(version: Reference, workers: Workers) -> Checkpoint:
     """Where it was registered; or, if it has gone from there, any known copy of its weights."""
-    with Database().reading() as session:
-        base = bases.base_of(versions.resolve(session, version).base)
-        copies = bases.copies(session, base.fingerprint) if base.fingerprint else []
+    with Database().reading() as connection:
+        base = bases.pin_of(connection, versions.resolve(connection, version)).base
+        copies = bases.copies(connection, base.fingerprint) if base.fingerprint else []
     if place := places.last(base.fingerprint or ""):
         copies.append(Base(path=str(place)))
     copies.sort(key=lambda copy: copy.path is None)  # Downloads last.
@@ -56,9 +56,10 @@ def _open(base: Base) -> Checkpoint:
 
 
 def check(version: Reference, base: Checkpoint, allowed: bool, workers: Workers) -> str | None:
-    with Database().reading() as session:
-        row = versions.resolve(session, version)
-        pin, own = bases.pin_of(row.base), [file.name for file in versions.files_of(session, row)]
+    with Database().reading() as connection:
+        row = versions.resolve(connection, version)
+        pin = bases.pin_of(connection, row)
+        own = [file.name for file in versions.files_of(connection, row)]
     try:
         pin = _fingerprinted(pin, base, workers)
     except InputError as error:
@@ -95,8 +96,8 @@ def _fingerprinted(pin: Pin, given: Checkpoint, workers: Workers) -> Pin:
         return pin
     found = pinning.confirmed(pin, given, workers)
     pin = found or pinning.with_fingerprint(pin, _open(pin.base), workers)
-    with suppress(InputError), Database().writing() as session:  # A reader can go on without.
-        bases.save(session, pin)
+    with suppress(InputError), Database().writing() as connection:  # A reader can go on without.
+        bases.save(connection, pin)
     return pin
 
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection
 
 from adapterctl import cache
 from adapterctl.errors import InconclusiveError, InputError, RefusedError
-from adapterctl.registry import aliases, protections, references, verdicts, versions
+from adapterctl.registry import aliases, bases, protections, references, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
-from adapterctl.registry.tables import SuiteRow, VersionRow
+from adapterctl.registry.rows import VersionRow
 from adapterctl.registry.values import Move, Protection, Ruling
 
 if TYPE_CHECKING:
@@ -23,61 +23,62 @@ _EVALUATION = Path(__file__).parents[1] / "evaluation"
 
 
 def promote(database: Database, reference: Reference, alias: str, override: str | None) -> Move:
-    with database.writing() as session:  # One transaction, so that the evidence can't change.
-        row = versions.resolve(session, reference)
-        rule = protections.find(session, row.name, alias)
-        if rule is None or aliases.holder(session, row.name, alias) is row:
-            return aliases.promote(session, row, alias)
-        ruling = _deciding(session, row, rule)
+    with database.writing() as connection:  # One transaction, so that the evidence can't change.
+        row = versions.resolve(connection, reference)
+        rule = protections.find(connection, row.name, alias)
+        holder = aliases.holder(connection, row.name, alias)
+        if rule is None or (holder and holder.id == row.id):
+            return aliases.promote(connection, row, alias)
+        ruling = _deciding(connection, row, rule)
         verdict = ruling.verdict if ruling else "none"
         if verdict != "pass" and override is None:
-            raise _refusal(session, row, rule, ruling)
+            raise _refusal(connection, row, rule, ruling)
         excuse = {} if verdict == "pass" else {"override": override}
-        return aliases.promote(session, row, alias, suite=rule.suite, verdict=verdict, **excuse)
+        return aliases.promote(connection, row, alias, suite=rule.suite, verdict=verdict, **excuse)
 
 
 def unalias(database: Database, name: str, alias: str, override: str | None) -> Move:
-    with database.writing() as session:
+    with database.writing() as connection:
         if override is not None:
-            return aliases.remove(session, name, alias, override=override)
-        if aliases.holder(session, name, alias) and protections.find(session, name, alias):
+            return aliases.remove(connection, name, alias, override=override)
+        if aliases.holder(connection, name, alias) and protections.find(connection, name, alias):
             raise RefusedError(
                 f"{name}@{alias} is protected, and dropping it leaves nothing to roll back to.",
                 hint="To go ahead regardless, pass --override REASON.",
             )
-        return aliases.remove(session, name, alias)
+        return aliases.remove(connection, name, alias)
 
 
 def gate_if_needed(database: Database, reference: Reference, alias: str) -> Reference:
     """Returns the version by number, so that one added during the gate can't take its place."""
-    with database.reading() as session:
-        row = versions.resolve(session, reference)
-        rule = protections.find(session, row.name, alias)
+    with database.reading() as connection:
+        row = versions.resolve(connection, reference)
+        rule = protections.find(connection, row.name, alias)
         reference = Reference(row.name, row.number)
-        ruling = _deciding(session, row, rule) if rule else None
+        ruling = _deciding(connection, row, rule) if rule else None
         if rule is None or (ruling and ruling.verdict == "pass"):
             return reference
-        release = _release(session, row, rule, ruling)
+        release = _release(connection, row, rule, ruling)
     from adapterctl.api.gate import gate
 
     gate(str(reference), suite=f"{reference.name}@{alias}", against=release)
     return reference
 
 
-def _deciding(session: Session, row: VersionRow, rule: Protection) -> Ruling | None:
-    if not (rulings := verdicts.standing(session, row)):
+def _deciding(connection: Connection, row: VersionRow, rule: Protection) -> Ruling | None:
+    if not (rulings := verdicts.standing(connection, row)):
         return None
     digest = rule.suite_digest or _general_digest()
-    holder = aliases.holder(session, row.name, rule.alias)
+    holder = aliases.holder(connection, row.name, rule.alias)
     under_it = [ruling for ruling in rulings if ruling.suite_digest == digest]
     return verdicts.deciding(under_it, holder.label if holder else None)
 
 
 def _release(
-    session: Session, row: VersionRow, rule: Protection, ruling: Ruling | None
+    connection: Connection, row: VersionRow, rule: Protection, ruling: Ruling | None
 ) -> str | None:
     """What a gate must be run against, to settle a verdict that stands in the way."""
-    is_held = aliases.holder(session, row.name, rule.alias) is not None
+    is_held = aliases.holder(connection, row.name, rule.alias) is not None
     return f"{row.name}@{rule.alias}" if is_held and ruling and ruling.against else None
 
 
@@ -93,13 +94,13 @@ def _general_digest() -> str:
 
 
 def _refusal(
-    session: Session, row: VersionRow, rule: Protection, ruling: Ruling | None
+    connection: Connection, row: VersionRow, rule: Protection, ruling: Ruling | None
 ) -> RefusedError | InconclusiveError:
     target = f"{row.name}@{rule.alias}"
     summary = f"{target} needs a pass under the {rule.suite} suite, and {row.label}"
     command = f"adapterctl gate {row.label}" + f" --suite {target}" * bool(rule.suite_digest)
     if ruling:
-        command += f" --against {target}" * bool(_release(session, row, rule, ruling))
+        command += f" --against {target}" * bool(_release(connection, row, rule, ruling))
         against = f" against {ruling.against}" * bool(ruling.against)
         override = "To go ahead regardless, pass --override REASON."
         if ruling.verdict == "refuse":
@@ -108,25 +109,25 @@ def _refusal(
         hint = f"`{command}` says how many items would settle it. {override}"
         return InconclusiveError(f"{summary} was inconclusive{against}.", hint=hint)
     hint = f"Run `{command}`, or pass --run-gate."
-    if rule.suite_digest is None and not _is_causal(row):
+    if rule.suite_digest is None and not _is_causal(connection, row):
         hint = (
             "That suite is for causal language models, and this is not one. Give it a suite of "
             f"its own: `adapterctl protect {target} --suite FILE`."
         )
     others = [
         f"Its {r.verdict} under {r.suite} ({r.suite_digest[:12]}) is of other tasks or margins."
-        for r in verdicts.standing(session, row)
+        for r in verdicts.standing(connection, row)
     ]
-    if not others and verdicts.has_any(session, row.digest):
+    if not others and verdicts.has_any(connection, row.digest):
         others = ["This adapter was gated on other weights, settings or tokenizer than its base's."]
     return InconclusiveError(f"{summary} has no verdict under it yet.", others, hint)
 
 
-def _is_causal(row: VersionRow) -> bool:
+def _is_causal(connection: Connection, row: VersionRow) -> bool:
     from adapterctl.checkpoints.layout import Role
     from adapterctl.evaluation.subjects import is_causal
 
-    return is_causal(row.base.config, Role(row.task))
+    return is_causal(bases.pin_of(connection, row).config, Role(row.task))
 
 
 def parse_target(text: str) -> tuple[str | None, str]:
@@ -139,9 +140,12 @@ def protect(database: Database, target: str, suite: str | os.PathLike[str]) -> N
     name, alias = parse_target(target)
     found = open_suite(suite)
     found.require_margins()
-    row = SuiteRow(digest=found.digest, name=found.name, archive=protections.archive(found.files))
-    with database.writing() as session:
-        protections.protect(session, name, alias, row)
+    rule, archive = (
+        Protection(name, alias, found.name, found.digest),
+        protections.archive(found.files),
+    )
+    with database.writing() as connection:
+        protections.protect(connection, rule, archive)
 
 
 def open_suite(location: str | os.PathLike[str]) -> "Suite":
@@ -155,13 +159,13 @@ def open_suite(location: str | os.PathLike[str]) -> "Suite":
         or Path(location).exists()
     ):
         return load_suite(location)
-    with Database().reading() as session, tempfile.TemporaryDirectory() as scratch:
-        rule = protections.find(session, *parse_target(location))
+    with Database().reading() as connection, tempfile.TemporaryDirectory() as scratch:
+        rule = protections.find(connection, *parse_target(location))
         if rule is None:
             raise InputError(f"{location} is not protected, so it has no suite.")
         if rule.suite_digest is None:
             return load_suite(protections.GENERAL)
-        protections.extract(session, rule.suite_digest, Path(scratch))
+        protections.extract(connection, rule.suite_digest, Path(scratch))
         suite = replace(load_suite(Path(scratch)), name=rule.suite)
     if suite.digest != rule.suite_digest:
         raise InputError(

@@ -127,8 +127,8 @@ def _prepare(
         draft = drafts.draft(checked.adapter, claims, None, lambda key: None, workers)
         return _of_adapter(checked.adapter, checked.found, draft, [], None)
     version = stored.fetch(reference, workers)
-    with Database().reading() as session:
-        found = listing.details(session, versions.resolve(session, version.reference))
+    with Database().reading() as connection:
+        found = listing.details(connection, versions.resolve(connection, version.reference))
     results = [result for result in found.results if not result.imported]
     adapter = stored.as_adapter(version, workers)
     return _of_adapter(adapter, version.found, version.draft, results, version.reference)

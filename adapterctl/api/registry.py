@@ -10,20 +10,24 @@ from contextlib import contextmanager
 from contextvars import Token
 from typing import TYPE_CHECKING, Literal, Self
 
-from adapterctl.api import promotion
 from adapterctl.errors import UsageError, io_errors
+from adapterctl.garbage import uncollected
 from adapterctl.paths import expanded
-from adapterctl.registry import (
-    addresses,
-    aliases,
-    history,
-    listing,
-    protections,
-    references,
-    versions,
-)
-from adapterctl.registry.database import Database
-from adapterctl.registry.values import Added, Details, Event, Move, Protection, Removed, Version
+
+with uncollected():
+    from adapterctl.api import promotion
+    from adapterctl.registry import (
+        addresses,
+        aliases,
+        filters,
+        history,
+        listing,
+        protections,
+        references,
+        versions,
+    )
+    from adapterctl.registry.database import Database
+    from adapterctl.registry.values import Added, Details, Event, Move, Protection, Removed, Version
 
 if TYPE_CHECKING:
     from adapterctl.api.get import Copy
@@ -82,7 +86,8 @@ class Registry:
         progress: Progress | None = None,
     ) -> Added:
         """Check an adapter and store it as the next version of ``name``, unless it is one."""
-        from adapterctl.api import add, drafts, inputs
+        with uncollected():
+            from adapterctl.api import add, drafts, inputs
 
         claims = drafts.Claims(base, trained_on, block_size, double_quant, allow_base_mismatch)
         request = add.Request(
@@ -159,7 +164,7 @@ class Registry:
         limit: int | None = None,
     ) -> builtins.list[Version]:
         """The versions that match. With no filter: each name's newest, and those with aliases."""
-        query = listing.Query(
+        query = filters.Query(
             name=name and references.check_name(name),
             base=None if base is None else os.fspath(base),
             tags=tags or {},
@@ -169,22 +174,24 @@ class Registry:
             every_version=all_versions,
             sort=sort,
             reverse=reverse,
-            limit=limit,
+            limit=_limit(limit),
         )
-        with self._database.reading() as session:
-            return listing.search(session, query)
+        with self._database.reading() as connection:
+            return listing.search(connection, query)
 
     def show(self, reference: str) -> Details:
         """All that is on record for one version."""
-        with self._database.reading() as session:
-            return listing.details(session, versions.resolve(session, references.parse(reference)))
+        with self._database.reading() as connection:
+            return listing.details(
+                connection, versions.resolve(connection, references.parse(reference))
+            )
 
     def log(self, name: str | None = None, *, limit: int | None = None) -> builtins.list[Event]:
         """The history of a name, or of the whole registry, oldest first."""
-        with self._database.reading() as session:
+        with self._database.reading() as connection:
             if name is not None:
-                versions.require_name(session, references.check_name(name))
-            return history.read(session, name, limit)
+                versions.require_name(connection, references.check_name(name))
+            return history.read(connection, name, _limit(limit))
 
     def tag(
         self,
@@ -199,10 +206,10 @@ class Registry:
         remove = [remove] if isinstance(remove, str) else remove
         if not (tags or remove or note) or tags.keys() & set(remove):
             raise UsageError("Give tags to set, other tags to remove, or a note.")
-        with self._database.writing() as session:
-            row = versions.resolve(session, references.parse(reference))
-            versions.annotate(session, row, tags, note, remove)
-            return listing.details(session, row)
+        with self._database.writing() as connection:
+            row = versions.resolve(connection, references.parse(reference))
+            versions.annotate(connection, row, tags, note, remove)
+            return listing.details(connection, row)
 
     def promote(
         self, reference: str, alias: str, *, run_gate: bool = False, override: str | None = None
@@ -227,15 +234,15 @@ class Registry:
             with self._current(), io_errors():
                 promotion.protect(self._database, alias, suite)
         elif alias is not None:
-            with self._database.writing() as session:
-                protections.unprotect(session, *promotion.parse_target(alias))
-        with self._database.reading() as session:
-            return protections.every(session)
+            with self._database.writing() as connection:
+                protections.unprotect(connection, *promotion.parse_target(alias))
+        with self._database.reading() as connection:
+            return protections.every(connection)
 
     def rollback(self, reference: str) -> Move:
         """Return ``NAME@ALIAS`` to the version that held it before."""
-        with self._database.writing() as session:
-            return aliases.roll_back(session, *_alias_in(reference))
+        with self._database.writing() as connection:
+            return aliases.roll_back(connection, *_alias_in(reference))
 
     def unalias(self, reference: str, *, override: str | None = None) -> Move:
         """Drop ``NAME@ALIAS``. Its versions stay. A protected alias needs an ``override``."""
@@ -246,10 +253,10 @@ class Registry:
         found = references.parse(reference)
         if found.number is None and found.alias is None:
             raise UsageError(f"Say which version of {found} to remove, as in {found}:1.")
-        with self._database.writing() as session:
-            row = versions.resolve(session, found)
-            aliases.require_unneeded(session, row)
-            versions.remove(session, row)
+        with self._database.writing() as connection:
+            row = versions.resolve(connection, found)
+            aliases.require_unneeded(connection, row)
+            versions.remove(connection, row)
             return Removed(row.name, row.number, row.digest)
 
     def init(self, store: str | os.PathLike[str] | None = None) -> Setup:
@@ -281,8 +288,8 @@ class Registry:
 
     def complete(self, typed: str, most: int = 200) -> builtins.list[str]:
         """The references that start with ``typed``."""
-        with self._database.reading() as session:
-            return listing.completions(session, typed, most)
+        with self._database.reading() as connection:
+            return listing.completions(connection, typed, most)
 
 
 def _checked(tags: Mapping[str, str] | None, note: str | None) -> tuple[dict[str, str], str | None]:
@@ -291,6 +298,12 @@ def _checked(tags: Mapping[str, str] | None, note: str | None) -> tuple[dict[str
         for key, value in (tags or {}).items()
     }
     return found, note and references.check_text(note, "The note")
+
+
+def _limit(limit: int | None) -> int | None:
+    if limit is not None and limit < 0:  # SQLite would take it for no limit.
+        raise UsageError(f"The limit can't be {limit}.")
+    return limit
 
 
 def _reason(override: str | None) -> str | None:

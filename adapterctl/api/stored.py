@@ -43,12 +43,16 @@ class Listed:
 
 def look_up(references: Iterable[Reference]) -> list[Listed]:
     store = Store.of(database := Database())
-    with database.reading() as session:
-        rows = versions.resolve_all(session, list(references))
-        return [
-            Listed(Reference(row.name, row.number), versions.draft_of(row), files, store)
-            for row, files in zip(rows, versions.files_of_each(session, rows), strict=True)
-        ]
+    with database.reading() as connection:
+        rows = versions.resolve_all(connection, list(references))
+        drafts, files = (
+            versions.drafts_of(connection, rows),
+            versions.files_of_each(connection, rows),
+        )
+    return [
+        Listed(Reference(row.name, row.number), draft, own, store)
+        for row, draft, own in zip(rows, drafts, files, strict=True)
+    ]
 
 
 def fetch(reference: Reference, workers: Workers) -> Stored:
@@ -75,13 +79,13 @@ def as_version(adapter: Adapter, version: Stored) -> Adapter:
 
 
 def has_name(name: str) -> bool:
-    with Database().reading() as session:
-        return versions.has_name(session, name)
+    with Database().reading() as connection:
+        return versions.has_name(connection, name)
 
 
 def with_digest(digest: str) -> list[Reference]:
-    with Database().reading() as session:
-        return [Reference(row.name, row.number) for row in versions.with_digest(session, digest)]
+    with Database().reading() as connection:
+        return [Reference(row.name, row.number) for row in versions.with_digest(connection, digest)]
 
 
 def record_export(
@@ -89,14 +93,14 @@ def record_export(
 ) -> list[str]:
     """The output exists by now, so a registry that can't be written to is no reason to fail."""
     try:
-        with Database().writing() as session:
-            for row in versions.resolve_all(session, list(references)):
-                versions.record_export(session, row, command, destination, receipt)
+        with Database().writing() as connection:
+            for row in versions.resolve_all(connection, list(references)):
+                versions.record_export(connection, row, command, destination, receipt)
     except InputError as error:
         return [f"The {command} is done, but is not on record. {error.summary}"]
     return []
 
 
 def find_pin(key: str) -> Pin | None:
-    with Database().reading() as session:
-        return bases.find(session, key)
+    with Database().reading() as connection:
+        return bases.find(connection, key)

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
 from adapterctl.documents import Json, digest_of
-from adapterctl.registry.tables import BaseRow
+from adapterctl.errors import InputError
+from adapterctl.registry import rows
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import BASES
 from adapterctl.registry.values import Base
 
 # Settings that change what the same weights compute. Saving a model again rewrites many others.
@@ -52,17 +54,21 @@ class Pin:
         return bool(same_tensors or same_files) and not self.conflicts(other.config)
 
     def conflicts(self, config: Json) -> list[str]:
-        """The settings in which ``config`` would make these weights compute something else."""
-        ours, theirs = (dict(_behaviour(found)) for found in (self.config, config))
-        return [
-            f"{name} is {theirs[name]}, not {value}"
-            for name, value in ours.items()
-            if theirs.get(name) is not None and value is not None and theirs[name] != value
-        ]
+        return conflicts(self.config, config)
 
     def tokenizer_conflicts(self, tokenizer: dict[str, str]) -> list[str]:
         """The parts that both have, and that differ."""
         return [part for part, ours in self.tokenizer.items() if tokenizer.get(part, ours) != ours]
+
+
+def conflicts(pinned: Json, config: Json) -> list[str]:
+    """The settings in which ``config`` would make the same weights compute something else."""
+    ours, theirs = (dict(_behaviour(found)) for found in (pinned, config))
+    return [
+        f"{name} is {theirs[name]}, not {value}"
+        for name, value in ours.items()
+        if theirs.get(name) is not None and value is not None and theirs[name] != value
+    ]
 
 
 def behaviour_of(config: Json, tokenizer: dict[str, str]) -> str:
@@ -83,33 +89,34 @@ def _behaviour(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def base_of(row: BaseRow) -> Base:
-    return Base(row.fingerprint, row.repository, row.revision, row.path)
-
-
-def pin_of(row: BaseRow) -> Pin:
-    return Pin(row.key, base_of(row), row.config, row.hashes, row.tensors, row.tokenizer)
-
-
-def find(session: Session, key: str) -> Pin | None:
-    row = session.get(BaseRow, key)
-    return pin_of(row) if row else None
-
-
-def save(session: Session, pin: Pin) -> BaseRow:
-    """Add a base, or fill in its fingerprint. Nothing else of a base ever changes."""
-    row = session.get(BaseRow, pin.key)
+def find(connection: Connection, key: str) -> Pin | None:
+    row = connection.execute(select(BASES).filter_by(key=key)).first()
     if row is None:
-        row = BaseRow(key=pin.key, config=pin.config, hashes=pin.hashes, tokenizer=pin.tokenizer)
-        row.repository, row.revision = pin.base.repository, pin.base.revision
-        row.path, row.behaviour = pin.base.path, behaviour_of(pin.config, pin.tokenizer)
-        session.add(row)
-    if row.fingerprint is None:
-        row.fingerprint, row.tensors = pin.base.fingerprint, pin.tensors
-    return row
+        return None
+    base = Base(row.fingerprint, row.repository, row.revision, row.path)
+    return Pin(key, base, row.config, row.hashes, row.tensors, row.tokenizer)
 
 
-def copies(session: Session, fingerprint: str) -> list[Base]:
+def pin_of(connection: Connection, version: VersionRow) -> Pin:
+    pin = find(connection, version.base_key)
+    if pin is None:
+        raise InputError(f"The registry has lost the base of {version.label}.")
+    return pin
+
+
+def save(connection: Connection, pin: Pin) -> None:
+    """Add a base, or fill in its fingerprint. Nothing else of a base ever changes."""
+    row = connection.execute(select(BASES.c.fingerprint).filter_by(key=pin.key)).first()
+    if row is None:
+        content = {
+            name: getattr(pin, name) for name in ("config", "hashes", "tensors", "tokenizer")
+        }
+        behaviour = behaviour_of(pin.config, pin.tokenizer)
+        rows.add(connection, BASES, key=pin.key, behaviour=behaviour, **asdict(pin.base), **content)
+    elif row.fingerprint is None and (fingerprint := pin.base.fingerprint):
+        rows.put(connection, BASES, key=pin.key, fingerprint=fingerprint, tensors=pin.tensors)
+
+
+def copies(connection: Connection, fingerprint: str) -> list[Base]:
     """Every place where these weights have been seen."""
-    rows = session.scalars(select(BaseRow).where(BaseRow.fingerprint == fingerprint))
-    return list(map(base_of, rows))
+    return rows.read(connection, Base, select(*rows.PLACE).filter_by(fingerprint=fingerprint))

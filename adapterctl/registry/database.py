@@ -9,13 +9,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
 
 from adapterctl import migrations
 from adapterctl.errors import InputError, UsageError, install_hint, io_errors
 from adapterctl.paths import expanded
 from adapterctl.registry import addresses
-from adapterctl.registry.tables import SettingRow
+from adapterctl.registry.tables import SETTINGS
 
 _WAIT_SECONDS = 600  # For another writer.
 _CONNECT_SECONDS = 10
@@ -42,24 +41,23 @@ class Database:
         return Path(str(self._url.database)) if self._url.drivername == "sqlite" else None
 
     @contextmanager
-    def reading(self) -> Iterator[Session]:
+    def reading(self) -> Iterator[sa.Connection]:
         """One consistent view."""
         self._require_current()
-        with self._transaction(write=False) as connection, Session(connection) as session:
-            yield session
+        with self._transaction(write=False) as connection:
+            yield connection
 
     @contextmanager
-    def writing(self) -> Iterator[Session]:
+    def writing(self) -> Iterator[sa.Connection]:
         """A transaction that no other writer runs beside. It commits if the block ends well."""
         self._require_current()
-        with self._transaction(write=True) as connection, Session(connection) as session:
+        with self._transaction(write=True) as connection:
             self._known_revision(connection)  # A newer release may have upgraded it since.
-            yield session
-            session.flush()
+            yield connection
 
     def settings(self) -> dict[str, str]:
-        with self.reading() as session:
-            return {row.key: row.value for row in session.scalars(sa.select(SettingRow))}
+        with self.reading() as connection:
+            return {row.key: row.value for row in connection.execute(sa.select(SETTINGS))}
 
     def revision(self) -> str | None:
         """None for a database that holds no registry."""
@@ -83,7 +81,7 @@ class Database:
             migrations.upgrade(connection)
             settings = {"identity": identity or uuid.uuid4().hex, "store": store or ""}
             connection.execute(
-                sa.insert(SettingRow), [{"key": k, "value": v} for k, v in settings.items()]
+                SETTINGS.insert(), [{"key": k, "value": v} for k, v in settings.items()]
             )
         return True
 

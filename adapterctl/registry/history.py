@@ -1,26 +1,34 @@
 """The append-only record of every change."""
 
-from sqlalchemy import or_, select
-from sqlalchemy.orm import Session
+from collections.abc import Collection
 
-from adapterctl.registry.tables import EventRow, VersionRow
+from sqlalchemy import Connection, or_, select
+
+from adapterctl.registry import rows
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import EVENTS
 from adapterctl.registry.values import Event
+
+_EVERY = select(EVENTS.c["name", "number", "action", "details", "author", "time"])
 
 
 def record(
-    session: Session, about: VersionRow | str | None, action: str, **details: object
+    connection: Connection, about: VersionRow | str | None, action: str, **details: object
 ) -> None:
     """``about`` is a version, a name, or None for the whole registry."""
     name, number = (about.name, about.number) if isinstance(about, VersionRow) else (about, None)
-    session.add(EventRow(name=name, number=number, action=action, details=details))
+    rows.add(connection, EVENTS, name=name, number=number, action=action, details=details)
 
 
-def read(session: Session, name: str | None, limit: int | None) -> list[Event]:
+def read(connection: Connection, name: str | None, limit: int | None) -> list[Event]:
     """The newest ``limit`` events, oldest first. A name's include those that concern every name."""
-    query = select(EventRow).order_by(EventRow.id.desc()).limit(limit)
+    query = _EVERY.order_by(EVENTS.c.id.desc()).limit(limit)
     if name is not None:
-        query = query.where(or_(EventRow.name == name, EventRow.name.is_(None)))
-    return [
-        Event(row.name, row.number, row.action, row.details, row.author, row.time)
-        for row in reversed(session.scalars(query).all())
-    ]
+        query = query.where(or_(EVENTS.c.name == name, EVENTS.c.name.is_(None)))
+    return rows.read(connection, Event, query)[::-1]
+
+
+def of_names(connection: Connection, names: Collection[str]) -> list[Event]:
+    """Their own events, oldest first."""
+    query = _EVERY.where(EVENTS.c.name.in_(names)).order_by(EVENTS.c.id)
+    return rows.read(connection, Event, query)

@@ -5,32 +5,41 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
 from adapterctl.errors import InputError
-from adapterctl.registry import history
-from adapterctl.registry.tables import ProtectionRow, SuiteRow
+from adapterctl.registry import history, rows
+from adapterctl.registry.tables import PROTECTIONS, SUITES
 from adapterctl.registry.values import Protection
 
 GENERAL = "general"
 
 _EVERY_NAME = ""
+_EVERY = (
+    select(PROTECTIONS.c["name", "alias"], SUITES.c["name", "digest"])
+    .select_from(PROTECTIONS.outerjoin(SUITES))
+    .order_by(PROTECTIONS.c.alias, PROTECTIONS.c.name)
+)
 
 
-def _described(row: ProtectionRow) -> Protection:
-    suite = row.suite.name if row.suite else GENERAL
-    return Protection(row.name or None, row.alias, suite, row.suite_digest)
+def _described(name: str, alias: str, suite: str | None, digest: str | None) -> Protection:
+    return Protection(name or None, alias, suite or GENERAL, digest)
 
 
-def find(session: Session, name: str | None, alias: str) -> Protection | None:
-    rows = (session.get(ProtectionRow, (key, alias)) for key in (name or _EVERY_NAME, _EVERY_NAME))
-    return next((_described(row) for row in rows if row), None)
+def find(connection: Connection, name: str | None, alias: str) -> Protection | None:
+    names = PROTECTIONS.c.name.in_([name or _EVERY_NAME, _EVERY_NAME])
+    found = rows.read(connection, _described, _EVERY.where(names, PROTECTIONS.c.alias == alias))
+    return found[-1] if found else None
 
 
-def every(session: Session) -> list[Protection]:
-    query = select(ProtectionRow).order_by(ProtectionRow.alias, ProtectionRow.name)
-    return list(map(_described, session.scalars(query)))
+def every(connection: Connection) -> list[Protection]:
+    return rows.read(connection, _described, _EVERY)
+
+
+def extract(connection: Connection, digest: str, folder: Path) -> None:
+    archive = connection.execute(select(SUITES.c.archive).filter_by(digest=digest)).scalar_one()
+    with zipfile.ZipFile(io.BytesIO(archive)) as file:
+        file.extractall(folder)
 
 
 def archive(files: Mapping[str, bytes]) -> bytes:
@@ -40,26 +49,20 @@ def archive(files: Mapping[str, bytes]) -> bytes:
     return data.getvalue()
 
 
-def extract(session: Session, digest: str, folder: Path) -> None:
-    with zipfile.ZipFile(io.BytesIO(session.get_one(SuiteRow, digest).archive)) as file:
-        file.extractall(folder)
+def protect(connection: Connection, rule: Protection, archive: bytes) -> None:
+    name, alias, digest = rule.name, rule.alias, rule.suite_digest
+    before = find(connection, name, alias)
+    rows.put(connection, SUITES, digest=digest, name=rule.suite, archive=archive)
+    rows.put(connection, PROTECTIONS, name=name or _EVERY_NAME, alias=alias, suite_digest=digest)
+    if before != rule:
+        found = {"suite": rule.suite, "suite_digest": digest, "previous": before and before.suite}
+        history.record(connection, name, "protect", alias=alias, **found)
 
 
-def protect(session: Session, name: str | None, alias: str, suite: SuiteRow) -> None:
-    before = find(session, name, alias)
-    session.merge(suite)
-    session.merge(ProtectionRow(name=name or _EVERY_NAME, alias=alias, suite_digest=suite.digest))
-    if before != Protection(name, alias, suite.name, suite.digest):
-        found = {"suite": suite.name, "suite_digest": suite.digest}
-        history.record(
-            session, name, "protect", alias=alias, **found, previous=before and before.suite
-        )
-
-
-def unprotect(session: Session, name: str | None, alias: str) -> None:
-    row = session.get(ProtectionRow, (name or _EVERY_NAME, alias))
-    if row is None:
+def unprotect(connection: Connection, name: str | None, alias: str) -> None:
+    rule = find(connection, name, alias)
+    if rule is None or rule.name != name:
         own = f"{name}@{alias} has no protection of its own."
         raise InputError(own if name else f"{alias} is not protected.")
-    history.record(session, name, "unprotect", alias=alias, previous=_described(row).suite)
-    session.delete(row)
+    history.record(connection, name, "unprotect", alias=alias, previous=rule.suite)
+    connection.execute(PROTECTIONS.delete().filter_by(name=name or _EVERY_NAME, alias=alias))

@@ -3,12 +3,16 @@
 import math
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import ColumnElement, and_, delete, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Connection, Table, and_, or_, select
 
 from adapterctl.documents import Json, digest_of
-from adapterctl.registry.tables import About, BaseRow, MetricRow, ResultRow, VersionRow
+from adapterctl.registry import rows
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import BASES, METRICS, RESULTS, VERSIONS
 from adapterctl.registry.values import Result
+
+# Of several results for a task, our own count before imported ones, and then the newest.
+BEST_FIRST = (RESULTS.c.imported, RESULTS.c.id.desc())
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,42 +34,40 @@ def quantisation_of(training: Json) -> str:
 
 
 def subject_of(row: VersionRow) -> Subject:
-    base = row.base.fingerprint or row.base_key
-    return Subject(row.digest, base, row.base.behaviour, row.quantisation)
+    return Subject(row.digest, row.fingerprint or row.base_key, row.behaviour, row.quantisation)
 
 
-def concerns_version(table: type[About]) -> ColumnElement[bool]:
-    """Joins ``table`` to a query over versions and their bases."""
+def concerns_version(table: Table) -> ColumnElement[bool]:
+    """Joins the results or the verdicts to a query over versions and their bases."""
     return and_(
-        table.adapter == VersionRow.digest,
-        or_(table.base == BaseRow.fingerprint, table.base == BaseRow.key),
-        table.behaviour == BaseRow.behaviour,
-        table.quantisation == VersionRow.quantisation,
+        table.c.adapter == VERSIONS.c.digest,
+        or_(table.c.base == BASES.c.fingerprint, table.c.base == BASES.c.key),
+        table.c.behaviour == BASES.c.behaviour,
+        table.c.quantisation == VERSIONS.c.quantisation,
     )
 
 
-def find(session: Session, key: str) -> bytes | None:
+def find(connection: Connection, key: str) -> bytes | None:
     """The scores that were stored under ``key``."""
-    return session.scalar(select(ResultRow.scores).filter_by(key=key, imported=False))
+    return connection.scalar(select(RESULTS.c.scores).filter_by(key=key, imported=False))
 
 
 def put(
-    session: Session, key: str, subject: Subject, result: Result, scores: bytes | None = None
+    connection: Connection, key: str, subject: Subject, result: Result, scores: bytes | None = None
 ) -> None:
     """Store a result in place of any with that key."""
-    session.execute(delete(ResultRow).filter_by(key=key))
+    connection.execute(RESULTS.delete().filter_by(key=key))
     fields = asdict(subject) | asdict(result)
-    metrics = fields.pop("metrics")
-    session.add(row := ResultRow(key=key, scores=scores, **fields))
-    session.flush()
-    session.add_all(
-        MetricRow(result_id=row.id, name=name, value=value)
-        for name, value in metrics.items()
-        if math.isfinite(value)
+    metrics = [
+        (name, value) for name, value in fields.pop("metrics").items() if math.isfinite(value)
+    ]
+    added = rows.add(connection, RESULTS, key=key, scores=scores, **fields)
+    rows.add_all(
+        connection, METRICS, ({"result_id": added, "name": n, "value": v} for n, v in metrics)
     )
 
 
-def put_imported(session: Session, row: VersionRow, result: Result) -> None:
+def put_imported(connection: Connection, row: VersionRow, result: Result) -> None:
     key = digest_of(["imported", row.digest, row.base_key, row.quantisation, result.task])
     imported = Result(result.task, result.metrics, result.items, result.source, imported=True)
-    put(session, key, subject_of(row), imported)
+    put(connection, key, subject_of(row), imported)

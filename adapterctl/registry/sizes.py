@@ -4,20 +4,20 @@ import json
 import zlib
 from collections.abc import Iterable
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
-from adapterctl.registry.tables import SizesRow, VersionRow
+from adapterctl.registry import rows
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import SIZES
 
 Norms = dict[str, float | None]
 
 
-def put(session: Session, row: VersionRow, norms: Norms) -> None:
+def put(connection: Connection, row: VersionRow, norms: Norms) -> None:
     short = {module: norm and float(f"{norm:.6g}") for module, norm in norms.items()}
-    session.add(SizesRow(version_id=row.id, norms=zlib.compress(json.dumps(short).encode())))
+    rows.add(connection, SIZES, version_id=row.id, norms=zlib.compress(json.dumps(short).encode()))
 
 
-def of_digests(session: Session, digests: Iterable[str]) -> dict[str, Norms]:
-    query = select(VersionRow.digest, SizesRow.norms).join(SizesRow)
-    found = session.execute(query.where(VersionRow.digest.in_(digests)))
-    return {digest: json.loads(zlib.decompress(norms)) for digest, norms in found}
+def of_versions(connection: Connection, ids: Iterable[int]) -> dict[int, Norms]:
+    found = connection.execute(select(SIZES).where(SIZES.c.version_id.in_(ids)))
+    return {version: json.loads(zlib.decompress(norms)) for version, norms in found}

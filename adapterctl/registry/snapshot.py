@@ -1,27 +1,37 @@
-"""The whole registry in a few queries, however many versions it has."""
+"""The whole registry, read a few names at a time, so that no writer waits for long."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
 from adapterctl.documents import Json
-from adapterctl.registry import history, listing, protections, sizes, verdicts
+from adapterctl.registry import history, listing, protections, rows, sizes, verdicts
 from adapterctl.registry.database import Database
-from adapterctl.registry.tables import FileRow, NoteRow, VerdictRow, VersionRow
-from adapterctl.registry.values import Event, File, Note, Protection, Ruling, Version
+from adapterctl.registry.tables import BASES, FILES, NOTES, VERSIONS
+from adapterctl.registry.values import Event, File, Note, Parent, Protection, Ruling, Version
 
-_VERSIONS_PER_QUERY = 250
+_VERSIONS_PER_TURN = 500
+
+
+class Member(NamedTuple):
+    """As much of a version as another's lineage needs."""
+
+    name: str
+    version: int
+    digest: str
+    parents: Sequence[Parent]
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    id: int
     version: Version
-    files: list[File] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    rulings: dict[int, Ruling] = field(default_factory=dict)  # Those that stand, newest first.
+    files: list[File]
+    notes: list[Note]
+    rulings: dict[int, Ruling]  # Those that stand, newest first.
     events: list[Event] = field(default_factory=list)
 
     @property
@@ -33,54 +43,69 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
+class Chapter:
+    name: str
+    records: list[Record]  # From its newest version.
+    events: list[Event]  # Oldest first. Those of removed versions too.
+
+
 class Snapshot:
-    names: dict[str, list[Record]]  # In alphabetical order, each from its newest version.
-    events: dict[str, list[Event]]  # By name, oldest first. Those of removed versions too.
-    protections: list[Protection]
+    """It has the versions that there were when it was made, less any that are removed since."""
 
-    @property
-    def records(self) -> list[Record]:
-        return [record for records in self.names.values() for record in records]
+    def __init__(self, database: Database) -> None:
+        self._database, self._newest = database, 0
+        self._sizes: dict[str, int] = defaultdict(int)
+        self.members: list[Member] = []
+        every = select(VERSIONS.c["id", "name", "number", "digest", "parents"]).order_by("id")
+        with database.reading() as connection:
+            for key, name, number, digest, parents in connection.execute(every):
+                self._newest = key
+                self._sizes[name] += 1
+                self.members.append(
+                    Member(name, number, digest, tuple(Parent(**p) for p in parents))
+                )
+            self.protections: list[Protection] = protections.every(connection)
+            self.folders: set[str | None] = set(connection.scalars(select(BASES.c.path)))
 
+    def chapters(self) -> Iterator[Chapter]:
+        """In alphabetical order."""
+        names, versions = [], 0
+        for name in sorted(self._sizes, key=lambda name: (name.lower(), name)):
+            names.append(name)
+            if (versions := versions + self._sizes[name]) >= _VERSIONS_PER_TURN:
+                yield from self._read(names)
+                names, versions = [], 0
+        yield from self._read(names)
 
-def take(session: Session) -> Snapshot:
-    found = listing.search(session, listing.Query(every_version=True))
-    found.sort(key=lambda version: (version.name.lower(), version.name, -version.version))
-    records = {(version.name, version.version): Record(version) for version in found}
-    each = select(VersionRow.name, VersionRow.number)
+    def figures(self, records: Sequence[Record]) -> list[tuple[list[Json], sizes.Norms]]:
+        """Each record's reports and sizes. One that was removed in the meantime has no sizes."""
+        with self._database.reading() as connection:
+            reports = verdicts.reports(connection, [key for r in records for key in r.rulings])
+            norms = sizes.of_versions(connection, [record.id for record in records])
+        return [([reports[key] for key in r.rulings], norms.get(r.id, {})) for r in records]
 
-    files = each.add_columns(FileRow.name, FileRow.sha256, FileRow.size).join(FileRow)
-    for name, number, *file in session.execute(files.order_by(FileRow.name)):
-        records[name, number].files.append(File(*file))
-
-    notes = each.add_columns(NoteRow.text, NoteRow.author, NoteRow.time).join(NoteRow)
-    for name, number, *note in session.execute(notes.order_by(NoteRow.id)):
-        records[name, number].notes.append(Note(*note))
-
-    for key, rulings in verdicts.standing_of_each(session).items():
-        records[key].rulings.update(reversed(rulings.items()))
-
-    names, events = defaultdict(list), defaultdict(list)
-    for record in records.values():
-        names[record.version.name].append(record)
-    for event in history.read(session, None, None):
-        if event.name is not None:
-            events[event.name].append(event)
-            if about := records.get((event.name, event.version or 0)):
+    def _read(self, names: list[str]) -> list[Chapter]:
+        with self._database.reading() as connection:
+            records, events = self._records(connection, names), history.of_names(connection, names)
+        chapters = {name: Chapter(name, [], []) for name in names}
+        for (name, _), record in records.items():
+            chapters[name].records.append(record)
+        for event in events:
+            chapters[str(event.name)].events.append(event)
+            if about := records.get((str(event.name), event.version or 0)):
                 about.events.append(event)
-    return Snapshot(dict(names), dict(events), protections.every(session))
+        return [chapter for chapter in chapters.values() if chapter.records]
 
-
-def figures(
-    database: Database, records: Sequence[Record]
-) -> Iterator[tuple[list[Json], sizes.Norms]]:
-    """Each record's reports and sizes. They never change, so no writer need wait."""
-    for start in range(0, len(records), _VERSIONS_PER_QUERY):
-        batch = records[start : start + _VERSIONS_PER_QUERY]
-        wanted = VerdictRow.id.in_([key for record in batch for key in record.rulings])
-        with database.reading() as session:
-            rows = session.execute(select(VerdictRow.id, VerdictRow.report).where(wanted))
-            found = {key: report for key, report in rows}  # noqa: C416
-            norms = sizes.of_digests(session, [record.version.digest for record in batch])
-        for record in batch:  # One that was removed in the meantime has no sizes.
-            yield [found[key] for key in record.rulings], norms.get(record.version.digest, {})
+    def _records(self, connection: Connection, names: list[str]) -> dict[tuple[str, int], Record]:
+        wanted = VERSIONS.c.name.in_(names) & (VERSIONS.c.id <= self._newest)
+        chosen = listing.EVERY.where(wanted).order_by(VERSIONS.c.number.desc())
+        found = listing.describe(connection, chosen)
+        files = rows.attached(connection, File, FILES, found)
+        notes = rows.attached(connection, Note, NOTES, found)
+        rulings = verdicts.standing_of_each(connection, wanted)
+        return {
+            (version.name, version.version): Record(
+                key, version, files[key], notes[key], dict(reversed(rulings[key].items()))
+            )
+            for key, version in found.items()
+        }

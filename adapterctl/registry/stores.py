@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
 from adapterctl import cache
 from adapterctl.errors import InputError, RefusedError, UsageError
@@ -13,7 +13,7 @@ from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
-from adapterctl.registry.tables import SettingRow
+from adapterctl.registry.tables import SETTINGS
 from adapterctl.registry.values import File
 
 
@@ -67,9 +67,12 @@ class Store:
         stored = workers.map(self.blobs.put, sources.values())
         return [File(name, *blob) for name, blob in zip(sources, stored, strict=True)]
 
-    def confirm(self, session: Session, files: Iterable[File], sources: Mapping[str, Path]) -> None:
+    def confirm(
+        self, connection: Connection, files: Iterable[File], sources: Mapping[str, Path]
+    ) -> None:
         """Call under the writers' lock. Until then, `gc` may take a blob that no row names."""
-        if session.get_one(SettingRow, "store").value != ("" if self._is_own else self.address):
+        current = connection.scalar(select(SETTINGS.c.value).filter_by(key="store"))
+        if current != ("" if self._is_own else self.address):
             raise InputError("The registry's store has just been moved. Run this again.")
         for file in files:
             blob = (file.sha256, file.size)

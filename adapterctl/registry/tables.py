@@ -1,21 +1,15 @@
-"""The schema. Every change here needs a revision in adapterctl/migrations."""
+"""The schema. Every change here needs a revision in adapterctl/migrations.
+
+It is SQLAlchemy's Core, since importing the ORM would add a third to a short command's time.
+"""
 
 import json
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    DateTime,
-    Double,
-    ForeignKey,
-    Index,
-    MetaData,
-    Text,
-    TypeDecorator,
-    UniqueConstraint,
-)
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Column, DateTime, ForeignKey, Integer, Table, Text, TypeDecorator
 
 from adapterctl.registry import authors
 
@@ -46,224 +40,204 @@ class UtcTime(TypeDecorator[str]):
         return value.isoformat(timespec="seconds") + "Z" if value else None
 
 
-Id = Annotated[int, mapped_column(primary_key=True)]
-Key = Annotated[str, mapped_column(primary_key=True)]
-Document = Annotated[Any, mapped_column(JsonText, nullable=False)]
-OfVersion = Annotated[int, mapped_column(ForeignKey("versions.id", ondelete="CASCADE"))]
+# Named constraints, so that a later revision can drop one on either database.
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+_key, _required = partial(Column, primary_key=True), partial(Column, nullable=False)
 
 
-class Row(DeclarativeBase):
-    # Named constraints, so that a later revision can drop one on either database.
-    metadata = MetaData(
-        naming_convention={
-            "pk": "pk_%(table_name)s",
-            "fk": "fk_%(table_name)s_%(column_0_name)s",
-            "uq": "uq_%(table_name)s_%(column_0_name)s",
-            "ix": "ix_%(table_name)s_%(column_0_name)s",
-        }
-    )
-    type_annotation_map = {str: Text, float: Double}  # noqa: RUF012
+def _of_version(**options: Any) -> Column[int]:
+    return _required("version_id", ForeignKey("versions.id", ondelete="CASCADE"), **options)
 
 
-class Signed:
+def _signed() -> list[Column[str]]:
     """Who made a row, and when."""
-
-    author: Mapped[str] = mapped_column(default=authors.current)
-    time: Mapped[str] = mapped_column(UtcTime, default=lambda: datetime.now(UTC).isoformat())
-
-
-class About:
-    """What was scored: an adapter on a base, as it was quantised. No name comes into it."""
-
-    adapter: Mapped[str | None]  # Its digest; None for the base alone.
-    base: Mapped[str]  # Its fingerprint; its key until that is known.
-    behaviour: Mapped[str]  # The base's.
-    quantisation: Mapped[str]
+    return [
+        _required("author", Text, default=authors.current),
+        _required("time", UtcTime, default=lambda: datetime.now(UTC).isoformat()),
+    ]
 
 
-class SettingRow(Row):
-    __tablename__ = "settings"
-
-    key: Mapped[Key]
-    value: Mapped[str]
-
-
-class NameRow(Row):
-    """It outlives its versions, so that no number is used twice."""
-
-    __tablename__ = "names"
-
-    name: Mapped[Key]
-    last_number: Mapped[int]
+def _about() -> list[Column[str]]:
+    """What was scored, as a `results.Subject`. No name comes into it."""
+    rest = (_required(name, Text) for name in ("base", "behaviour", "quantisation"))
+    return [Column("adapter", Text), *rest]
 
 
-class BaseRow(Row):
-    __tablename__ = "bases"
+SETTINGS = Table("settings", metadata, _key("key", Text), _required("value", Text))
 
-    key: Mapped[Key]
-    fingerprint: Mapped[str | None] = mapped_column(index=True)
-    repository: Mapped[str | None]
-    revision: Mapped[str | None]
-    path: Mapped[str | None]
-    behaviour: Mapped[str]  # From `bases.behaviour_of`.
-    config: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
-    hashes: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
-    tensors: Mapped[Document] = mapped_column(deferred=True, deferred_group="content")
-    tokenizer: Mapped[Document] = mapped_column(
-        deferred=True, deferred_group="content", server_default="{}"
-    )
+# A name outlives its versions, so that no number is used twice.
+NAMES = Table("names", metadata, _key("name", Text), _required("last_number", Integer))
 
+BASES = Table(
+    "bases",
+    metadata,
+    _key("key", Text),
+    Column("fingerprint", Text, index=True),
+    Column("repository", Text),
+    Column("revision", Text),
+    Column("path", Text),
+    _required("behaviour", Text),  # From `bases.behaviour_of`.
+    _required("config", JsonText),
+    _required("hashes", JsonText),
+    _required("tensors", JsonText),
+    _required("tokenizer", JsonText, server_default="{}"),
+)
 
-class VersionRow(Signed, Row):
-    __tablename__ = "versions"
-    __table_args__ = (UniqueConstraint("name", "number"),)
+VERSIONS = Table(
+    "versions",
+    metadata,
+    _key("id", Integer),
+    _required("name", ForeignKey("names.name")),
+    _required("number", Integer),
+    _required("digest", Text, index=True),
+    _required("base_key", ForeignKey("bases.key"), index=True),
+    _required("training", JsonText),  # As adapterctl.json has it; empty when that is unknown.
+    _required("quantisation", Text),  # The same in one word.
+    _required("method", Text),
+    Column("task", Text),
+    Column("rank", Integer),
+    Column("alpha", sa.Double),
+    _required("targets", JsonText),
+    _required("parameters", BigInteger),
+    _required("parents", JsonText),  # By digest, since a parent may be removed or lie elsewhere.
+    Column("origin", Text),
+    *_signed(),
+    sa.UniqueConstraint("name", "number"),
+)
 
-    id: Mapped[Id]
-    name: Mapped[str] = mapped_column(ForeignKey("names.name"))
-    number: Mapped[int]
-    digest: Mapped[str] = mapped_column(index=True)
-    base_key: Mapped[str] = mapped_column(ForeignKey("bases.key"), index=True)
-    training: Mapped[Document]  # As adapterctl.json has it; empty when that is unknown.
-    quantisation: Mapped[str]  # The same in one word, as `About` has it.
-    method: Mapped[str]
-    task: Mapped[str | None]
-    rank: Mapped[int | None]
-    alpha: Mapped[float | None]
-    targets: Mapped[Document]
-    parameters: Mapped[int] = mapped_column(BigInteger)
-    parents: Mapped[Document]  # By digest, since a parent may be removed or lie elsewhere.
-    origin: Mapped[str | None]
+FILES = Table(
+    "files",
+    metadata,
+    _of_version(primary_key=True),
+    _key("name", Text),
+    _required("sha256", Text, index=True),
+    _required("size", BigInteger),
+)
 
-    base: Mapped[BaseRow] = relationship(lazy="joined", innerjoin=True)
+SIZES = Table(
+    "sizes",
+    metadata,
+    _of_version(primary_key=True),
+    _required("norms", sa.LargeBinary),  # JSON, compressed with zlib.
+)
 
-    @property
-    def label(self) -> str:
-        return f"{self.name}:{self.number}"
+TAGS = Table(
+    "tags",
+    metadata,
+    _of_version(primary_key=True),
+    _key("key", Text, index=True),
+    _required("value", Text),
+)
 
+NOTES = Table(
+    "notes",
+    metadata,
+    _key("id", Integer),
+    _of_version(index=True),
+    _required("text", Text),
+    *_signed(),
+)
 
-class FileRow(Row):
-    __tablename__ = "files"
+EXPORTS = Table(
+    "exports",
+    metadata,
+    _key("id", Integer),
+    _of_version(index=True),
+    _required("command", Text),
+    _required("destination", Text),
+    _required("receipt", JsonText),
+    *_signed(),
+)
 
-    version_id: Mapped[OfVersion] = mapped_column(primary_key=True)
-    name: Mapped[Key]
-    sha256: Mapped[str] = mapped_column(index=True)
-    size: Mapped[int] = mapped_column(BigInteger)
+ALIASES = Table(
+    "aliases",
+    metadata,
+    _key("name", ForeignKey("names.name")),
+    _key("alias", Text),
+    _required("version_id", ForeignKey("versions.id"), index=True),
+)
 
+# The versions that an alias has left, as a stack. A rollback takes from its top.
+EARLIER_HOLDERS = Table(
+    "earlier_holders",
+    metadata,
+    _key("id", Integer),
+    _required("name", Text),
+    _required("alias", Text),
+    _of_version(index=True),
+    sa.Index(None, "name", "alias"),
+)
 
-class SizesRow(Row):
-    __tablename__ = "sizes"
+RESULTS = Table(
+    "results",
+    metadata,
+    _key("id", Integer),
+    _required("key", Text, unique=True),
+    _required("task", Text),
+    _required("source", Text),
+    _required("imported", sa.Boolean),
+    Column("items", Integer),
+    Column("scores", sa.LargeBinary),
+    *_about(),
+    *_signed(),
+    sa.Index(None, "adapter", "task"),
+)
 
-    version_id: Mapped[OfVersion] = mapped_column(primary_key=True)
-    norms: Mapped[bytes]  # JSON, compressed with zlib.
+METRICS = Table(
+    "metrics",
+    metadata,
+    _key("result_id", ForeignKey("results.id", ondelete="CASCADE")),
+    _key("name", Text),
+    _required("value", sa.Double),
+)
 
+# Triggers refuse to update or delete these.
+EVENTS = Table(
+    "events",
+    metadata,
+    _key("id", Integer),
+    Column("name", Text, index=True),  # None when it concerns every name.
+    Column("number", Integer),
+    _required("action", Text),
+    _required("details", JsonText),
+    *_signed(),
+)
 
-class TagRow(Row):
-    __tablename__ = "tags"
+SUITES = Table(
+    "suites",
+    metadata,
+    _key("digest", Text),
+    _required("name", Text),
+    _required("archive", sa.LargeBinary),  # A ZIP of its settings and data.
+)
 
-    version_id: Mapped[OfVersion] = mapped_column(primary_key=True)
-    key: Mapped[Key] = mapped_column(index=True)
-    value: Mapped[str]
-
-
-class NoteRow(Signed, Row):
-    __tablename__ = "notes"
-
-    id: Mapped[Id]
-    version_id: Mapped[OfVersion] = mapped_column(index=True)
-    text: Mapped[str]
-
-
-class ExportRow(Signed, Row):
-    __tablename__ = "exports"
-
-    id: Mapped[Id]
-    version_id: Mapped[OfVersion] = mapped_column(index=True)
-    command: Mapped[str]
-    destination: Mapped[str]
-    receipt: Mapped[Document]
-
-
-class AliasRow(Row):
-    __tablename__ = "aliases"
-
-    name: Mapped[Key] = mapped_column(ForeignKey("names.name"))
-    alias: Mapped[Key]
-    version_id: Mapped[int] = mapped_column(ForeignKey("versions.id"), index=True)
-
-
-class EarlierHolderRow(Row):
-    """The versions that an alias has left, as a stack. A rollback takes from its top."""
-
-    __tablename__ = "earlier_holders"
-    __table_args__ = (Index(None, "name", "alias"),)
-
-    id: Mapped[Id]
-    name: Mapped[str]
-    alias: Mapped[str]
-    version_id: Mapped[OfVersion] = mapped_column(index=True)
-
-
-class ResultRow(About, Signed, Row):
-    __tablename__ = "results"
-    __table_args__ = (Index(None, "adapter", "task"),)
-
-    id: Mapped[Id]
-    key: Mapped[str] = mapped_column(unique=True)
-    task: Mapped[str]
-    source: Mapped[str]
-    imported: Mapped[bool]
-    items: Mapped[int | None]
-    scores: Mapped[bytes | None] = mapped_column(deferred=True)
-
-
-class MetricRow(Row):
-    __tablename__ = "metrics"
-
-    result_id: Mapped[int] = mapped_column(
-        ForeignKey("results.id", ondelete="CASCADE"), primary_key=True
-    )
-    name: Mapped[Key]
-    value: Mapped[float]
-
-
-class EventRow(Signed, Row):
-    """Triggers refuse to update or delete these."""
-
-    __tablename__ = "events"
-
-    id: Mapped[Id]
-    name: Mapped[str | None] = mapped_column(index=True)  # None when it concerns every name.
-    number: Mapped[int | None]
-    action: Mapped[str]
-    details: Mapped[Document]
-
-
-class SuiteRow(Row):
-    __tablename__ = "suites"
-
-    digest: Mapped[Key]
-    name: Mapped[str]
-    archive: Mapped[bytes] = mapped_column(deferred=True)  # A ZIP of its settings and data.
-
-
-class ProtectionRow(Row):
-    __tablename__ = "protections"
-
-    name: Mapped[Key]  # Empty for every name.
-    alias: Mapped[Key]
+PROTECTIONS = Table(
+    "protections",
+    metadata,
+    _key("name", Text),  # Empty for every name.
+    _key("alias", Text),
     # None for the general suite, as the running release has it.
-    suite_digest: Mapped[str | None] = mapped_column(ForeignKey("suites.digest"))
+    Column("suite_digest", ForeignKey("suites.digest")),
+)
 
-    suite: Mapped[SuiteRow | None] = relationship()
-
-
-class VerdictRow(About, Signed, Row):
-    __tablename__ = "verdicts"
-    __table_args__ = (Index(None, "adapter"),)
-
-    id: Mapped[Id]
-    suite: Mapped[str]
-    suite_digest: Mapped[str]
-    verdict: Mapped[str]
-    against: Mapped[str | None]  # The release that it was compared with too.
-    report: Mapped[Document] = mapped_column(deferred=True)
+VERDICTS = Table(
+    "verdicts",
+    metadata,
+    _key("id", Integer),
+    _required("suite", Text),
+    _required("suite_digest", Text),
+    _required("verdict", Text),
+    Column("against", Text),  # The release that it was compared with too.
+    _required("report", JsonText),
+    *_about(),
+    *_signed(),
+    sa.Index(None, "adapter"),
+)

@@ -3,16 +3,15 @@
 import uuid
 from dataclasses import dataclass
 
-from sqlalchemy import exists, select, text
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, exists, select, text
 
 from adapterctl import migrations
 from adapterctl.errors import InputError, RefusedError, UsageError, count
 from adapterctl.parallel import Workers
-from adapterctl.registry import history, stores
+from adapterctl.registry import history, rows, stores
 from adapterctl.registry.database import Database
 from adapterctl.registry.stores import Store
-from adapterctl.registry.tables import FileRow, NameRow, SettingRow, VersionRow
+from adapterctl.registry.tables import FILES, NAMES, SETTINGS, VERSIONS
 from adapterctl.registry.values import File
 
 _DELETED_PER_TURN = 50  # Writers wait while gc deletes, so it takes short turns.
@@ -75,8 +74,8 @@ def set_up(database: Database, address: str | None) -> Setup:
 def _move(database: Database, address: str) -> None:
     """Follow a store that was copied whole to another place. An empty one has nothing to copy."""
     before, store = Store.of(database), Store(database, address, database.settings()["identity"])
-    with database.writing() as session:
-        needed = _needed(session)
+    with database.writing() as connection:
+        needed = _needed(connection)
         if lacking := needed.items() - store.blobs.sizes().items() if needed else ():
             raise InputError(
                 f"The registry's store is {before.address}, and {address} lacks "
@@ -84,8 +83,8 @@ def _move(database: Database, address: str) -> None:
                 hint="To move the store, copy all that it holds there first.",
             )
         store.blobs.mark()
-        session.get_one(SettingRow, "store").value = address
-        history.record(session, None, "init", store=address, previous=before.address)
+        rows.put(connection, SETTINGS, key="store", value=address)
+        history.record(connection, None, "init", store=address, previous=before.address)
 
 
 def upgrade(database: Database) -> Upgrade:
@@ -96,15 +95,15 @@ def upgrade(database: Database) -> Upgrade:
 def collect(database: Database, dry_run: bool) -> Collected:
     (store := Store.of(database)).require_reachable()
     held = store.blobs.sizes()
-    with database.reading() as session:
-        unused = sorted(held.keys() - _needed(session).keys())
+    with database.reading() as connection:
+        unused = sorted(held.keys() - _needed(connection).keys())
     if dry_run:
         return Collected(len(unused), sum(held[sha256] for sha256 in unused), True)
     deleted = []
     for start in range(0, len(unused), _DELETED_PER_TURN):
         batch = unused[start : start + _DELETED_PER_TURN]
-        with database.writing() as session:  # No version can come to need them while this lasts.
-            taken = set(session.scalars(select(FileRow.sha256).where(FileRow.sha256.in_(batch))))
+        with database.writing() as connection:  # No version can come to need them while this lasts.
+            taken = set(connection.scalars(select(FILES.c.sha256).where(FILES.c.sha256.in_(batch))))
             for sha256 in (sha256 for sha256 in batch if sha256 not in taken):
                 store.blobs.delete(sha256)
                 deleted.append(held[sha256])
@@ -113,9 +112,9 @@ def collect(database: Database, dry_run: bool) -> Collected:
 
 def check(database: Database, quick: bool, workers: Workers) -> Health:
     (store := Store.of(database)).require_reachable()
-    with database.reading() as session:
-        problems = _row_faults(session, is_sqlite=database.file is not None)
-        needed = _needed(session)
+    with database.reading() as connection:
+        problems = _row_faults(connection, is_sqlite=database.file is not None)
+        needed = _needed(connection)
     held = store.blobs.sizes()
     workers.expect(sum(needed.values()))
 
@@ -127,12 +126,15 @@ def check(database: Database, quick: bool, workers: Workers) -> Health:
     unsound = [
         s for s, sound in zip(needed, workers.map(is_sound, needed), strict=True) if not sound
     ]
-    with database.reading() as session:  # Afresh, since a version may have gone in the meantime.
-        for sha256 in unsound:
-            users = select(FileRow, VersionRow).join(VersionRow).where(FileRow.sha256 == sha256)
+    with database.reading() as connection:  # Afresh, since a version may have gone in the meantime.
+        users = select(VERSIONS.c["name", "number"], *rows.columns(File, FILES))
+        users = users.join_from(VERSIONS, FILES).order_by(VERSIONS.c.id)
+        for batch in rows.batches(unsound):
             problems += [
-                f"{version.label}: {store.fault(File(file.name, sha256, file.size))}"
-                for file, version in session.execute(users.order_by(VersionRow.id))
+                f"{name}:{number}: {store.fault(File(*file))}"
+                for name, number, *file in connection.execute(
+                    users.where(FILES.c.sha256.in_(batch))
+                )
             ]
     unused = len(held.keys() - needed.keys())
     health = Health(not problems, len(needed), sum(needed.values()), unused, problems)
@@ -141,22 +143,24 @@ def check(database: Database, quick: bool, workers: Workers) -> Health:
     return health
 
 
-def _needed(session: Session) -> dict[str, int]:
-    return dict(session.execute(select(FileRow.sha256, FileRow.size).distinct()).all())
+def _needed(connection: Connection) -> dict[str, int]:
+    return dict(connection.execute(select(FILES.c.sha256, FILES.c.size).distinct()).all())
 
 
-def _row_faults(session: Session, is_sqlite: bool) -> list[str]:
+def _row_faults(connection: Connection, is_sqlite: bool) -> list[str]:
     faults = []
     if is_sqlite:  # PostgreSQL keeps these itself, whichever program writes to it.
-        faults += [line for line in session.scalars(text("PRAGMA integrity_check")) if line != "ok"]
+        faults += [
+            line for line in connection.scalars(text("PRAGMA integrity_check")) if line != "ok"
+        ]
         faults += [
             f"Row {row} of {table} refers to a missing row of {other}."
-            for table, row, other, _ in session.execute(text("PRAGMA foreign_key_check"))
+            for table, row, other, _ in connection.execute(text("PRAGMA foreign_key_check"))
         ]
-    versions = select(VersionRow).join(NameRow)
+    last = select(NAMES.c.last_number).where(NAMES.c.name == VERSIONS.c.name).scalar_subquery()
     for fault, condition in {
-        "has no files": ~exists().where(FileRow.version_id == VersionRow.id),
-        "has a number that was never given out": VersionRow.number > NameRow.last_number,
+        "has no files": ~exists().where(FILES.c.version_id == VERSIONS.c.id),
+        "has a number that was never given out": VERSIONS.c.number > last,
     }.items():
-        faults += [f"{row.label} {fault}." for row in session.scalars(versions.where(condition))]
+        faults += [f"{row.label} {fault}." for row in rows.versions(connection, condition)]
     return faults

@@ -1,59 +1,70 @@
 """The gate's verdicts. Like results they belong to content, so a folder's holds for its version."""
 
 from collections import defaultdict
-from dataclasses import asdict, fields
+from collections.abc import Iterable
+from dataclasses import asdict
 
-from sqlalchemy import ColumnElement, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Connection, select
 
 from adapterctl.documents import Json, digest_of
-from adapterctl.registry import history, results, versions
+from adapterctl.registry import history, results, rows, versions
 from adapterctl.registry.results import Subject
-from adapterctl.registry.tables import VerdictRow, VersionRow
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import VERDICTS, VERSIONS
 from adapterctl.registry.values import Ruling
 
 GRAVEST_FIRST = ("refuse", "inconclusive", "pass")
 
 
 def record(
-    session: Session, subject: Subject, suite: str, suite_digest: str, verdict: str, report: Json
+    connection: Connection,
+    subject: Subject,
+    suite: str,
+    suite_digest: str,
+    verdict: str,
+    report: Json,
 ) -> None:
-    earlier = select(VerdictRow).filter_by(**asdict(subject), suite_digest=suite_digest)
-    last = session.scalar(earlier.order_by(VerdictRow.id.desc()).limit(1))
+    earlier = select(VERDICTS).filter_by(**asdict(subject), suite_digest=suite_digest)
+    last = connection.execute(earlier.order_by(VERDICTS.c.id.desc()).limit(1)).first()
     if last and (last.verdict, digest_of(last.report)) == (verdict, digest_of(report)):
         return  # A job that is run again says nothing new.
     found = {"suite": suite, "suite_digest": suite_digest, "verdict": verdict}
     found |= {"against": report["against"]} if report.get("against") else {}
-    session.add(VerdictRow(**asdict(subject), **found, report=report))
-    for row in versions.with_digest(session, subject.adapter or ""):
+    rows.add(connection, VERDICTS, **asdict(subject), **found, report=report)
+    for row in versions.with_digest(connection, subject.adapter or ""):
         if results.subject_of(row) == subject:
-            history.record(session, row, "gate", **found)
+            history.record(connection, row, "gate", **found)
 
 
-def has_any(session: Session, digest: str) -> bool:
+def has_any(connection: Connection, digest: str) -> bool:
     """Whether an adapter has a verdict on any base."""
-    return session.scalar(select(VerdictRow.id).filter_by(adapter=digest).limit(1)) is not None
+    return connection.scalar(select(VERDICTS.c.id).filter_by(adapter=digest).limit(1)) is not None
 
 
-def standing(session: Session, row: VersionRow) -> list[Ruling]:
+def standing(connection: Connection, row: VersionRow) -> list[Ruling]:
     """A version's verdicts that no later one replaces, oldest first."""
-    return list(standing_of_each(session, VersionRow.id == row.id)[row.name, row.number].values())
+    return list(standing_of_each(connection, VERSIONS.c.id == row.id)[row.id].values())
 
 
 def standing_of_each(
-    session: Session, *conditions: ColumnElement[bool]
-) -> defaultdict[tuple[str, int], dict[int, Ruling]]:
-    """By name and number, and then by the verdict's id."""
-    columns = [getattr(VerdictRow, field.name) for field in fields(Ruling)]
-    query = select(VersionRow.name, VersionRow.number, VerdictRow.id, *columns)
-    query = query.select_from(VersionRow).join(VersionRow.base).where(*conditions)
-    query = query.join(VerdictRow, results.concerns_version(VerdictRow))
-    found = defaultdict[tuple[str, int], dict[int, Ruling]](dict)
-    for name, number, key, *values in session.execute(query.order_by(VerdictRow.id)):
+    connection: Connection, *conditions: ColumnElement[bool]
+) -> defaultdict[int, dict[int, Ruling]]:
+    """By the version's id, and then by the verdict's."""
+    query = select(VERSIONS.c.id, VERDICTS.c.id, *rows.columns(Ruling, VERDICTS))
+    query = query.select_from(rows.ON_BASES.join(VERDICTS, results.concerns_version(VERDICTS)))
+    found = defaultdict[int, dict[int, Ruling]](dict)
+    for version, key, *values in connection.execute(
+        query.where(*conditions).order_by(VERDICTS.c.id)
+    ):
         ruling = Ruling(*values)
-        kept = {k: old for k, old in found[name, number].items() if not ruling.replaces(old)}
-        found[name, number] = kept | {key: ruling}
+        kept = {k: old for k, old in found[version].items() if not ruling.replaces(old)}
+        found[version] = kept | {key: ruling}
     return found
+
+
+def reports(connection: Connection, ids: Iterable[int]) -> dict[int, Json]:
+    query = select(VERDICTS.c.id, VERDICTS.c.report).where(VERDICTS.c.id.in_(ids))
+    return dict(connection.execute(query).all())
 
 
 def deciding(rulings: list[Ruling], holder: str | None) -> Ruling | None:

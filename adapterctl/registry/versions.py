@@ -4,26 +4,28 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 
-from sqlalchemy import delete, select, tuple_
-from sqlalchemy.orm import Session, selectinload
+from sqlalchemy import Connection, select, tuple_
 
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, some
-from adapterctl.registry import bases, history, results
+from adapterctl.registry import bases, history, results, rows
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.references import Reference
-from adapterctl.registry.tables import (
-    AliasRow,
-    ExportRow,
-    FileRow,
-    NameRow,
-    NoteRow,
-    TagRow,
-    VersionRow,
-)
+from adapterctl.registry.rows import VersionRow
+from adapterctl.registry.tables import ALIASES, EXPORTS, FILES, NAMES, NOTES, TAGS, VERSIONS
 from adapterctl.registry.values import File, Parent
 
-_PER_QUERY = 500
+_AS_THEY_ARE = (
+    "digest",
+    "training",
+    "method",
+    "task",
+    "rank",
+    "alpha",
+    "targets",
+    "parameters",
+    "origin",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,158 +45,150 @@ class Draft:
     origin: str | None = None
 
 
-def has_name(session: Session, name: str) -> bool:
-    return session.scalar(select(VersionRow.id).filter_by(name=name).limit(1)) is not None
+def has_name(connection: Connection, name: str) -> bool:
+    return connection.scalar(select(VERSIONS.c.id).filter_by(name=name).limit(1)) is not None
 
 
-def require_name(session: Session, name: str) -> None:
-    if session.get(NameRow, name) is None:
-        close = get_close_matches(name, session.scalars(select(NameRow.name)).all(), n=1)
+def _last_number(connection: Connection, name: str) -> int:
+    return connection.scalar(select(NAMES.c.last_number).filter_by(name=name)) or 0
+
+
+def require_name(connection: Connection, name: str) -> None:
+    if not _last_number(connection, name):
+        close = get_close_matches(name, connection.scalars(select(NAMES.c.name)).all(), n=1)
         hint = f"The nearest is {close[0]}." if close else "`adapterctl list` shows what it has."
         raise InputError(f"The registry has no adapter named {name}.", hint=hint)
 
 
-def resolve(session: Session, reference: Reference) -> VersionRow:
+def find(connection: Connection, reference: Reference) -> VersionRow | None:
     name = reference.name
-    query = select(VersionRow).filter_by(name=name).order_by(VersionRow.number.desc()).limit(1)
     if reference.alias is not None:
-        holder = select(AliasRow.version_id).filter_by(name=name, alias=reference.alias)
-        query = select(VersionRow).where(VersionRow.id == holder.scalar_subquery())
-    elif reference.number is not None:
-        query = query.filter_by(number=reference.number)
-    if row := session.scalar(query):
+        holder = select(ALIASES.c.version_id).filter_by(name=name, alias=reference.alias)
+        query = rows.EVERY_VERSION.where(VERSIONS.c.id == holder.scalar_subquery())
+    else:
+        query = rows.EVERY_VERSION.where(VERSIONS.c.name == name).order_by(VERSIONS.c.number.desc())
+        if reference.number is not None:
+            query = query.where(VERSIONS.c.number == reference.number)
+    return next(iter(rows.read(connection, VersionRow, query.limit(1))), None)
+
+
+def resolve(connection: Connection, reference: Reference) -> VersionRow:
+    if row := find(connection, reference):
         return row
-    require_name(session, name)
+    require_name(connection, name := reference.name)
     if reference.alias is not None:
-        known = sorted(session.scalars(select(AliasRow.alias).filter_by(name=name)))
+        known = sorted(connection.scalars(select(ALIASES.c.alias).filter_by(name=name)))
         hint = f"It has {some(known, 10)}." if known else "`adapterctl promote` sets one."
         raise InputError(f"{name} has no alias {reference.alias}.", hint=hint)
-    last = session.get_one(NameRow, name).last_number
+    last = _last_number(connection, name)
     if reference.number is None or 0 < reference.number <= last:
         raise InputError(f"{reference} was removed.", hint=f"See `adapterctl log {name}`.")
     raise InputError(f"There is no {reference}. Its numbers go from 1 to {last}.")
 
 
-def resolve_all(session: Session, references: Sequence[Reference]) -> list[VersionRow]:
+def resolve_all(connection: Connection, references: Sequence[Reference]) -> list[VersionRow]:
     """Those that are given by number are found in a few queries."""
-    keys = [(found.name, found.number) for found in references if found.number is not None]
-    # A join would have the base's documents parsed again for each version.
-    query = select(VersionRow).options(selectinload(VersionRow.base))
     known: dict[tuple[str, int | None], VersionRow] = {}
-    for start in range(0, len(keys), _PER_QUERY):
-        wanted = tuple_(VersionRow.name, VersionRow.number).in_(keys[start : start + _PER_QUERY])
-        names = VersionRow.name.in_({name for name, _ in keys[start : start + _PER_QUERY]})
-        known |= {(r.name, r.number): r for r in session.scalars(query.where(names, wanted))}
-    return [known.get((r.name, r.number)) or resolve(session, r) for r in references]
+    for keys in rows.batches((r.name, r.number) for r in references if r.number is not None):
+        wanted = tuple_(VERSIONS.c.name, VERSIONS.c.number).in_(keys)
+        names = VERSIONS.c.name.in_({name for name, _ in keys})  # So that SQLite uses its index.
+        known |= {(row.name, row.number): row for row in rows.versions(connection, names, wanted)}
+    return [known.get((r.name, r.number)) or resolve(connection, r) for r in references]
 
 
-def with_digest(session: Session, digest: str, name: str | None = None) -> list[VersionRow]:
-    query = select(VersionRow).filter_by(digest=digest).order_by(VersionRow.id)
-    return [row for row in session.scalars(query) if name in (None, row.name)]
+def with_digest(connection: Connection, digest: str, name: str | None = None) -> list[VersionRow]:
+    found = rows.versions(connection, VERSIONS.c.digest == digest)
+    return [row for row in found if name in (None, row.name)]
 
 
-def twin(session: Session, name: str, draft: Draft) -> VersionRow | None:
+def twin(connection: Connection, name: str, draft: Draft) -> VersionRow | None:
     """The version of this name with the same adapter, base and quantisation."""
-    for row in with_digest(session, draft.digest, name):
-        pin = bases.pin_of(row.base)
+    for row in with_digest(connection, draft.digest, name):
+        pin = bases.pin_of(connection, row)
         same_base = pin.is_same_as(draft.pin) and not pin.tokenizer_conflicts(draft.pin.tokenizer)
         if same_base and row.quantisation == results.quantisation_of(draft.training):
             return row
     return None
 
 
-def insert(session: Session, name: str, draft: Draft, files: Collection[File]) -> VersionRow:
-    if (counter := session.get(NameRow, name)) is None:
-        session.add(counter := NameRow(name=name, last_number=0))
-    counter.last_number += 1
-    row = VersionRow(
+def insert(connection: Connection, name: str, draft: Draft, files: Collection[File]) -> VersionRow:
+    number = _last_number(connection, name) + 1
+    rows.put(connection, NAMES, name=name, last_number=number)
+    bases.save(connection, draft.pin)
+    rows.add(
+        connection,
+        VERSIONS,
         name=name,
-        number=counter.last_number,
-        digest=draft.digest,
-        base=bases.save(session, draft.pin),
-        training=draft.training,
+        number=number,
+        base_key=draft.pin.key,
         quantisation=results.quantisation_of(draft.training),
-        method=draft.method,
-        task=draft.task,
-        rank=draft.rank,
-        alpha=draft.alpha,
-        targets=draft.targets,
-        parameters=draft.parameters,
         parents=list(map(asdict, draft.parents)),
-        origin=draft.origin,
+        **{field: getattr(draft, field) for field in _AS_THEY_ARE},
     )
-    session.flush()  # The name first.
-    session.add(row)
-    session.flush()
-    session.add_all(FileRow(version_id=row.id, **asdict(file)) for file in files)
+    row = resolve(connection, Reference(name, number))
+    rows.add_all(connection, FILES, ({"version_id": row.id} | asdict(file) for file in files))
     origin = {"origin": draft.origin} if draft.origin else {}
-    history.record(session, row, "add", digest=draft.digest, **origin)
+    history.record(connection, row, "add", digest=draft.digest, **origin)
     return row
 
 
-def draft_of(row: VersionRow) -> Draft:
-    return Draft(
-        digest=row.digest,
-        pin=bases.pin_of(row.base),
-        training=row.training,
-        method=row.method,
-        task=row.task,
-        rank=row.rank,
-        alpha=row.alpha,
-        targets=row.targets,
-        parameters=row.parameters,
-        parents=[Parent(**parent) for parent in row.parents],
-        origin=row.origin,
-    )
+def drafts_of(connection: Connection, found: Sequence[VersionRow]) -> list[Draft]:
+    """Each base is read once, however many versions it has."""
+    examples = {row.base_key: row for row in found}
+    pins = {key: bases.pin_of(connection, row) for key, row in examples.items()}
+    return [
+        Draft(
+            pin=pins[row.base_key],
+            parents=[Parent(**parent) for parent in row.parents],
+            **{field: getattr(row, field) for field in _AS_THEY_ARE},
+        )
+        for row in found
+    ]
 
 
-def files_of(session: Session, row: VersionRow) -> list[File]:
-    return files_of_each(session, [row])[0]
+def files_of(connection: Connection, row: VersionRow) -> list[File]:
+    return files_of_each(connection, [row])[0]
 
 
-def files_of_each(session: Session, rows: Sequence[VersionRow]) -> list[list[File]]:
-    found: dict[int, list[File]] = {row.id: [] for row in rows}
-    query, ids = select(FileRow.version_id, FileRow.name, FileRow.sha256, FileRow.size), list(found)
-    for start in range(0, len(ids), _PER_QUERY):
-        wanted = FileRow.version_id.in_(ids[start : start + _PER_QUERY])
-        for version, name, sha256, size in session.execute(query.where(wanted)):
-            found[version].append(File(name, sha256, size))
-    return [sorted(found[row.id], key=lambda file: file.name) for row in rows]
+def files_of_each(connection: Connection, found: Sequence[VersionRow]) -> list[list[File]]:
+    files = rows.attached(connection, File, FILES, {row.id for row in found})
+    # PostgreSQL would sort them by its locale.
+    return [sorted(files[row.id], key=lambda file: file.name) for row in found]
 
 
 def annotate(
-    session: Session,
+    connection: Connection,
     row: VersionRow,
     tags: Mapping[str, str],
     note: str | None,
     removed: Collection[str] = (),
 ) -> None:
-    held = {tag.key: tag for tag in session.scalars(select(TagRow).filter_by(version_id=row.id))}
+    own = select(TAGS.c.key, TAGS.c.value).filter_by(version_id=row.id)
+    held = dict(connection.execute(own).all())
     if absent := [key for key in removed if key not in held]:
         raise InputError(f"{row.label} has no tag {some(absent)}.")
-    changes: dict[str, str | None] = dict.fromkeys(removed)
-    session.execute(delete(TagRow).filter_by(version_id=row.id).where(TagRow.key.in_(removed)))
-    for key, value in tags.items():
-        if key not in held or held[key].value != value:
-            session.merge(TagRow(version_id=row.id, key=key, value=value))
-            changes[key] = value
-    if changes:
-        history.record(session, row, "tag", tags=changes)
-    last = select(NoteRow.text).filter_by(version_id=row.id).order_by(NoteRow.id.desc()).limit(1)
-    if note and note != session.scalar(last):  # A job that is run again says nothing new.
-        session.add(NoteRow(version_id=row.id, text=note))
-        history.record(session, row, "note", text=note)
+    changed = {key: value for key, value in tags.items() if held.get(key) != value}
+    for keys in rows.batches(held.keys() & {*removed, *changed}):
+        connection.execute(TAGS.delete().filter_by(version_id=row.id).where(TAGS.c.key.in_(keys)))
+    added = ({"version_id": row.id, "key": key, "value": value} for key, value in changed.items())
+    rows.add_all(connection, TAGS, added)
+    if changed or removed:
+        history.record(connection, row, "tag", tags=dict.fromkeys(removed) | changed)
+    last = select(NOTES.c.text).filter_by(version_id=row.id).order_by(NOTES.c.id.desc()).limit(1)
+    if note and note != connection.scalar(last):  # A job that is run again says nothing new.
+        rows.add(connection, NOTES, version_id=row.id, text=note)
+        history.record(connection, row, "note", text=note)
 
 
 def record_export(
-    session: Session, row: VersionRow, command: str, destination: str, receipt: Json
+    connection: Connection, row: VersionRow, command: str, destination: str, receipt: Json
 ) -> None:
-    export = ExportRow(version_id=row.id, command=command, destination=destination, receipt=receipt)
-    session.add(export)
-    history.record(session, row, command, destination=destination)
+    export = {"command": command, "destination": destination, "receipt": receipt}
+    rows.add(connection, EXPORTS, version_id=row.id, **export)
+    history.record(connection, row, command, destination=destination)
 
 
-def remove(session: Session, row: VersionRow) -> None:
+def remove(connection: Connection, row: VersionRow) -> None:
     """Its files, tags, notes and receipts go with it. Its blobs stay until `gc`."""
-    history.record(session, row, "rm", digest=row.digest)
-    session.delete(row)
+    history.record(connection, row, "rm", digest=row.digest)
+    connection.execute(VERSIONS.delete().filter_by(id=row.id))

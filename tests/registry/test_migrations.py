@@ -12,7 +12,7 @@ from alembic.script import ScriptDirectory
 
 import adapterctl
 from adapterctl import InputError, migrations
-from adapterctl.registry.tables import Row
+from adapterctl.registry.tables import metadata
 from tests.support.files import ROOT, read_json, run_cli
 
 STORED = ROOT / "tests" / "stored" / "registry"
@@ -69,7 +69,7 @@ def test_the_revisions_make_exactly_the_models(registry, backend):
         context = MigrationContext.configure(
             connection, opts={"version_table": migrations.VERSION_TABLE}
         )
-        assert compare_metadata(context, Row.metadata) == []
+        assert compare_metadata(context, metadata) == []
     scripts = ScriptDirectory(str(ROOT / "adapterctl" / "migrations"))
     assert [script.revision for script in scripts.walk_revisions()][::-1] == migrations.REVISIONS
 

@@ -1,10 +1,11 @@
 """Which version was made from which, and a drawing of the generations round each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from adapterctl.registry.snapshot import Member
 from adapterctl.registry.values import Parent, Version
 
 WIDTH, HEIGHT = 184, 32  # Of a node, in pixels.
@@ -28,34 +29,35 @@ class Drawing:
     left_out: int
 
 
-def _relative(version: Version) -> Relative:
-    return Relative(version.reference, version.name, version.version)
+def _relative(version: Version | Member) -> Relative:
+    return Relative(f"{version.name}:{version.version}", version.name, version.version)
 
 
 class Lineage:
-    def __init__(self, versions: Iterable[Version]) -> None:
-        by_digest: dict[str, dict[str, Version]] = defaultdict(dict)
-        for version in versions:
-            by_digest[version.digest][version.reference] = version
+    def __init__(self, members: Sequence[Member]) -> None:
+        wanted = {parent.digest for member in members for parent in member.parents}
+        by_digest: dict[str, dict[str, Relative]] = defaultdict(dict)
+        for member in (member for member in members if member.digest in wanted):
+            relative = _relative(member)
+            by_digest[member.digest][relative.label] = relative
 
-        def find(parent: Parent, child: Version) -> Relative:
+        def find(parent: Parent, child: Relative) -> Relative:
             """By digest: its name there may be of another adapter here."""
             twins = by_digest.get(parent.digest, {})
-            others = (twin for twin in twins.values() if twin is not child)
-            if found := twins.get(parent.reference or "") or next(others, None):
-                return _relative(found)
-            return Relative(f"{parent.reference or ''} {parent.digest[:8]}".strip())
+            others = (twin for twin in twins.values() if twin != child)
+            found = twins.get(parent.reference or "") or next(others, None)
+            return found or Relative(f"{parent.reference or ''} {parent.digest[:8]}".strip())
 
         self._parents: dict[Relative, list[Relative]] = {}
         self._children: dict[Relative, list[Relative]] = defaultdict(list)
-        for child in (version for twins in by_digest.values() for version in twins.values()):
-            parents = list(dict.fromkeys(find(parent, child) for parent in child.parents))
-            self._parents[_relative(child)] = parents
-            for parent in parents:
-                self._children[parent].append(_relative(child))
+        for member in (member for member in members if member.parents):
+            child = _relative(member)
+            self._parents[child] = list(dict.fromkeys(find(p, child) for p in member.parents))
+            for parent in self._parents[child]:
+                self._children[parent].append(child)
 
     def parents(self, version: Version) -> list[Relative]:
-        return self._parents[_relative(version)]
+        return self._parents.get(_relative(version), [])
 
     def draw(self, version: Version) -> Drawing | None:
         centre = _relative(version)
