@@ -23,11 +23,7 @@ from adapterctl.outputs.staging import check_destination, staged
 from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 
-_DTYPES = FLOATS_BY_NAME | {
-    "bf16": "BF16",
-    "fp16": "F16",
-    "fp32": "F32",
-}
+_DTYPES = FLOATS_BY_NAME | {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
 _WORST_SHOWN = 5
 
 
@@ -46,7 +42,7 @@ class MergeResult:
     trained_on: str | None  # The quantisation of the weights that were merged into.
     quantized: str | None  # The output's.
     rounding: Rounding
-    kept_by_nearest: float | None  # The sample's estimate, when `auto` chose the rounding.
+    kept_by_nearest: float | None  # What `auto` chose the rounding by: an estimate, as a rule.
     tensors: dict[str, int]  # How many were updated, replaced, added, converted and copied.
     files: list[str]
     bytes_needed: int
@@ -126,14 +122,24 @@ def merge(
             )
         plan = plan_merge(trained, ingredients, workers, dtype=wanted, max_shard_size=limit)
         plan, chosen, estimate = choice.settle(plan, rounding, workers)
-        job = exporter.Job(plan, chosen, undo, undo and not plan.undo_obstacle, inherited)
+        least = choice.least_kept(plan, rounding, chosen)
+        job = exporter.Job(plan, chosen, undo, undo and not plan.undo_obstacle, inherited, least)
         result = _planned(job, folder, estimate, dry_run)
         paths = [*checkpoint.paths, *(path for adapter in job.adapters for path in adapter.paths)]
         if dry_run:
             check_destination(folder, paths, result.bytes_needed, force)
             return result
-        with staged(folder, paths, result.bytes_needed, force) as stage, workers.stopping():
-            written = exporter.write(job, stage, workers)
+
+        def write(job: exporter.Job) -> exporter.Written:
+            staging = staged(folder, paths, result.bytes_needed, force)
+            with staging as stage, Workers(threads, progress) as writers:
+                return exporter.write(job, stage, writers)
+
+        try:
+            written = write(job)
+        except exporter.TooLittleKeptError as short:
+            written = write(job := replace(job, rounding="unbiased", least_kept=None))
+            result = replace(result, rounding=job.rounding, kept_by_nearest=short.kept)
         places.remember(str(written.receipt.base.fingerprint), checkpoint.folder)
         for adapter in (adapter for adapter in job.adapters if not adapter.version):
             places.remember(adapter.digest, adapter.paths[-1])

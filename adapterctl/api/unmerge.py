@@ -41,7 +41,7 @@ def unmerge(
                 "Was that hidden folder left behind in a copy?",
             )
         restorer = original.open_undo(checkpoint, receipt, workers)
-        needed = original.space_needed(restorer, checkpoint.folder)
+        needed = original.space_needed(restorer)
         with staged(folder, checkpoint.paths, needed, force) as stage, workers.stopping():
             original.write(restorer, checkpoint, receipt, stage, workers)
         return UnmergeResult(

@@ -19,7 +19,7 @@ def _render(result: adapterctl.MergeResult) -> Iterator[str]:
     yield f"{did} {result.output} in {result.quantized or result.dtype}."
     rounding: str = result.rounding
     if result.kept_by_nearest is not None:
-        rounding += f" (auto: in a sample, nearest keeps {result.kept_by_nearest:.1%})"
+        rounding += f" (auto: nearest keeps about {result.kept_by_nearest:.1%})"
     rows = [
         ("tensors", ", ".join(f"{number:,} {action}" for action, number in result.tensors.items())),
         ("rounding", rounding),

@@ -31,6 +31,7 @@ class Job:
     keeps_adapters: bool
     keeps_undo: bool
     inherited: list[AdapterRecord]
+    least_kept: float | None = None  # Set when the rounding was chosen from a sample.
 
     @property
     def adapters(self) -> list[Adapter]:
@@ -65,6 +66,13 @@ class Written:
     corrections_bytes: int
 
 
+class TooLittleKeptError(Exception):
+    """The whole merge kept less than `Job.least_kept`, so the sample misled."""
+
+    def __init__(self, kept: float) -> None:
+        self.kept = kept
+
+
 def write(job: Job, stage: Stage, workers: Workers) -> Written:
     plan, base = job.plan, job.plan.base
     started = time.time_ns()
@@ -80,10 +88,12 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
         writer.take_packed(*packed)
     if writer.problems:
         raise InputError(f"Can't merge into {base.label}.", sorted(writer.problems))
+    total = sum(writer.retention.values(), Retention())
+    if job.least_kept and total.kept is not None and total.kept < job.least_kept:
+        raise TooLittleKeptError(total.kept)
     if writer.undoer:
         writer.undoer.finish()
     before = _identify(base, writer.base_digests, started, workers)
-    total = sum(writer.retention.values(), Retention())
     if writer.shards.fingerprint() == before:
         if not total.wanted:
             raise InputError("The adapter changes nothing: every update is zero. Was it trained?")
@@ -161,7 +171,7 @@ def _write_files(job: Job, stage: Stage) -> None:
         stage.put(name, content)
     for adapter in job.recorded_adapters:
         for name, chunks in records.contents(adapter).items():
-            stage.put(name, chunks)
+            stage.put_large(name, chunks)
 
 
 def _identify(
@@ -194,17 +204,7 @@ def _receipt(
     return Receipt(
         command="merge",
         base=BaseRecord.of(base_fingerprint, repository),
-        adapters=[
-            AdapterRecord(
-                i.adapter.digest,
-                i.adapter.fingerprint,
-                i.weight,
-                i.adapter.method,
-                i.initial.digest if i.initial else None,
-                i.adapter.version,
-            )
-            for i in plan.ingredients
-        ],
+        adapters=[ingredient.record for ingredient in plan.ingredients],
         inherited=job.inherited,
         settings={
             "dtype": FLOAT_NAMES[plan.dtype],

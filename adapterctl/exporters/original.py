@@ -1,10 +1,9 @@
 """Write the base that a merged checkpoint came from, and prove that it is that base."""
 
-from pathlib import Path
-
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import digest_of_file
 from adapterctl.errors import InputError, RefusedError
+from adapterctl.merging import undo
 from adapterctl.merging.restoring import Restorer
 from adapterctl.outputs.receipts import RECEIPT, Audit, Receipt, audit
 from adapterctl.outputs.shards import ShardWriter
@@ -22,29 +21,26 @@ def open_undo(merged: Checkpoint, receipt: Receipt, workers: Workers) -> Restore
             "format, which drops bits of the base for good.",
             hint=f"Its base is {origin}@{receipt.base.revision} on the Hub." if origin else "",
         )
-    names = receipt.records
+    names = list(dict.fromkeys([undo.MANIFEST, undo.DATA, *receipt.records]))
     present = [name for name in names if (merged.folder / name).is_file()]
     digests = workers.map(digest_of_file, [merged.folder / name for name in present])
-    changed = [n for n, digest in zip(present, digests, strict=True) if digest != receipt.files[n]]
-    missing = [name for name in names if name not in present]
+    found = dict(zip(present, digests, strict=True))
+    changed = [name for name, digest in found.items() if digest != receipt.files.get(name)]
+    missing = [name for name in names if name not in found]
     Audit(missing, changed, []).require_intact(merged.folder, _NEVER_APPROXIMATE)
     return Restorer(merged)
 
 
-def space_needed(restorer: Restorer, folder: Path) -> int:
-    sizes = [tensor.nbytes for tensor in restorer.tensors.values()]
-    for name, record in restorer.manifest.files.items():
-        path = folder / name
-        sizes.append(record.data[1] if record.data else path.stat().st_size if path.exists() else 0)
-    return sum(sizes)
+def space_needed(restorer: Restorer) -> int:
+    return sum(item.nbytes for item in (*restorer.tensors.values(), *restorer.files.values()))
 
 
 def write(
     restorer: Restorer, merged: Checkpoint, receipt: Receipt, stage: Stage, workers: Workers
 ) -> None:
-    for name, record in restorer.manifest.files.items():
-        stage.put(name, (chunk.data for chunk in restorer.file(name)))
-        if stage.digests[name] != record.digest:
+    for name, content in restorer.files.items():
+        stage.put(name, (chunk.data for chunk in content.chunks()))
+        if stage.digests[name] != restorer.manifest.files[name].digest:
             Audit([], [name], []).require_intact(merged.folder, _NEVER_APPROXIMATE)
     shards = ShardWriter(stage, restorer.headers, workers)
 

@@ -10,7 +10,7 @@ from adapterctl.adapters.binding import Binding, Bound
 from adapterctl.adapters.updates import Gain, LowRank, Replacement, Rows, Shift
 from adapterctl.checkpoints.layout import Place
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, Float32Array, Tensor
-from adapterctl.merging.steps import Rewrite, Step
+from adapterctl.merging.steps import MAX_RANK, Rewrite, Step, stacked_rank
 from adapterctl.merging.terms import term_for
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def step_for(
             rewrites.append(
                 Rewrite(partial(change.by.layers.merged, change.bound), change.by.weight)
             )
+    if (rank := stacked_rank((t.row, len(t.up), len(t.down)) for t in terms)) > MAX_RANK:
+        raise ValueError(f"gets updates of rank {rank:,} in all; the limit is {MAX_RANK:,}")
     rows = _rows(source, changes)
     if (terms or rewrites or rows or source.dtype != dtype) and source.dtype not in FLOAT_NAMES:
         raise ValueError(f"has the type {source.dtype}; only float32, float16 and bfloat16 merge")

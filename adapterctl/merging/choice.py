@@ -14,6 +14,14 @@ ENOUGH_KEPT = 0.9
 _SAMPLED_TENSORS = 48
 
 
+def least_kept(
+    plan: MergePlan, asked: Rounding | Literal["auto"], chosen: Rounding
+) -> float | None:
+    """What the whole merge must keep for ``auto`` to have been right. A sample can mislead."""
+    on_new_levels = any(job.grid is None for job in plan.packed.values())  # `kept` is then noise.
+    return ENOUGH_KEPT if (asked, chosen) == ("auto", "nearest") and not on_new_levels else None
+
+
 def settle(
     plan: MergePlan, asked: Rounding | Literal["auto"], workers: Workers
 ) -> tuple[MergePlan, Rounding, float | None]:

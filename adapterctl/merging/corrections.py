@@ -4,6 +4,7 @@ Subtracting the update misses where rounding lost low bits: under 1% of elements
 update. The prediction is the same on every machine, so the misses are all that undo must store.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -65,7 +66,7 @@ def restore(
     apply = kernel("corrections.apply", dtype)
     state = np.zeros(2, np.int64)
     with merged.reader() as reader:
-        for tile in walk(terms, range(int(np.prod(merged.shape)) // columns), columns):
+        for tile in walk(terms, range(math.prod(merged.shape) // columns), columns):
             predicted = predict(tile, tile.read(reader, "merged", merged.dtype))
             apply(predicted, tile.count, tile.first, state, stream, len(stream))
             yield predicted

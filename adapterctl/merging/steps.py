@@ -1,13 +1,25 @@
 """How one output tensor is made. Here every tensor is a matrix, the way round that it is stored."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
 from adapterctl.checkpoints.tensors import Float32Array, Shape, Tensor, byte_count
+
+MAX_RANK = 16_384
+"""Of all the terms on one row, whose factors are held together."""
+
+
+def stacked_rank(terms: Iterable[tuple[int, int, int]]) -> int:
+    """The largest total rank on any row, from each term's first row, row count and rank."""
+    changes = []
+    for row, rows, rank in terms:
+        changes += [(row, max(rank, 1)), (row + rows, -max(rank, 1))]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
 @dataclass(frozen=True, slots=True)

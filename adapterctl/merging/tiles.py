@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from adapterctl.checkpoints.tensors import BITS, Bytes, Float32Array, Reader
-from adapterctl.merging.kernels.geometry import LANES, ROW_BLOCK
+from adapterctl.merging.kernels.geometry import ROW_BLOCK
 from adapterctl.merging.kernels.native import kernel
+from adapterctl.merging.kernels.processor import lanes
 from adapterctl.merging.steps import Term
 
 TILE_ELEMENTS = 1 << 19
@@ -67,7 +68,7 @@ def has_gains(terms: Sequence[Term]) -> bool:
 def walk(terms: Sequence[Term], rows: range, columns: int) -> Iterator[Tile]:
     """The tiles of ``rows``. Each one's product overwrites the one before."""
     multiply = kernel("product.multiply")
-    width = _round_up(columns, LANES)
+    width = _round_up(columns, lanes())
     height = _round_up(max(TILE_ELEMENTS // width, 1), ROW_BLOCK)
     for (start, stop), band in _bands(terms, rows):
         panels = _panels(band, width)
@@ -87,21 +88,23 @@ def _bands(terms: Sequence[Term], rows: range) -> Iterator[tuple[tuple[int, int]
     edges = sorted(inner | {rows.start, rows.stop})
     bands: list[list[Term]] = [[] for _ in edges[1:]]
     for term in terms:
-        for band in bands[bisect_left(edges, term.row) : bisect_left(edges, term.row + len(term.up))]:
+        for band in bands[
+            bisect_left(edges, term.row) : bisect_left(edges, term.row + len(term.up))
+        ]:
             band.append(term)
     return zip(pairwise(edges), bands, strict=True)
 
 
 def _panels(band: list[Term], width: int) -> Float32Array:
-    """Each term's `down` below the last, padded with zeros: (width / LANES, rank, LANES)."""
+    """Each term's `down` below the last, padded with zeros: (width / lanes, rank, lanes)."""
     rank = max(sum(len(term.down) for term in band), 1)
-    panels = np.zeros((width // LANES, rank, LANES), np.float32)
+    panels = np.zeros((width // lanes(), rank, lanes()), np.float32)
     used = 0
     for term in band:
         down = term.down if term.gain is None or term.per == "row" else term.down * term.gain
         if after := width - down.shape[1]:
             down = np.pad(down, ((0, 0), (term.column, after - term.column)))
-        strips = down.reshape(len(down), len(panels), LANES).transpose(1, 0, 2)
+        strips = down.reshape(len(down), len(panels), lanes()).transpose(1, 0, 2)
         panels[:, used : (used := used + len(down))] = strips
     return panels
 

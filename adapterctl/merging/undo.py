@@ -1,10 +1,10 @@
 """The undo data: a manifest, and one file of the bytes that it points into. See docs/formats.md."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from blake3 import blake3
 
@@ -14,6 +14,7 @@ from adapterctl.checkpoints.tensors import Float32Array, Tensor
 from adapterctl.merging.plan import MergePlan
 from adapterctl.merging.steps import Origin, Term
 from adapterctl.merging.stream import Outcome
+from adapterctl.outputs.receipts import check_size
 from adapterctl.outputs.staging import Stage
 
 MANIFEST = f"{files.RECORDS}/undo.json"
@@ -74,6 +75,22 @@ class Manifest:
     patched: dict[str, Span] = field(default_factory=dict)
     stored: dict[str, Span] = field(default_factory=dict)
 
+    def spans(self) -> Iterator[Span]:
+        yield from (*self.headers.values(), *self.patched.values(), *self.stored.values())
+        yield from (record.data for record in self.files.values() if record.data)
+        for derived in self.derived.values():
+            yield derived.corrections
+            for term in derived.terms:
+                yield from [term.gain] if term.gain else []
+                if isinstance(term.factors, Factors):
+                    yield from (term.factors.up, term.factors.down)
+
+    def render(self) -> bytes:
+        def shallow(record: Any) -> dict[str, object]:  # `asdict` copies each value, and is slow.
+            return {found.name: getattr(record, found.name) for found in fields(record)}
+
+        return json.dumps(self, default=shallow, separators=(",", ":")).encode()
+
 
 def stored_whole(plan: MergePlan) -> list[str]:
     """The base's tensors that nothing in the output can give back."""
@@ -132,10 +149,12 @@ class UndoWriter:
             manifest.stored[name] = self._append(c.data for c in base.tensors[name].chunks())
         self._add_files(base)
         self._file.close()
-        self._stage.put(MANIFEST, json.dumps(asdict(manifest), separators=(",", ":")).encode())
+        rendered = manifest.render()
+        check_size(rendered, MANIFEST, "Combine the adapters first, or pass --no-undo.")
+        self._stage.put(MANIFEST, rendered)
 
     def _add_files(self, base: Checkpoint) -> None:
-        manifest, stored = self._manifest, stored_files(self._plan)
+        manifest, stored = self._manifest, set(stored_files(self._plan))
         original = sharding.like(base, base.tensors)
         for name, header in original.headers.items():
             manifest.headers[name] = self._append([header])

@@ -33,14 +33,24 @@ def _lineage(path: Path) -> list[object]:
     """A path and its parents, by inode where they exist: a file can have several spellings."""
     real = Path(os.path.realpath(path))
     stats = {step: step.stat() if step.exists() else None for step in (real, *real.parents)}
-    return [(stat.st_dev, stat.st_ino) if stat else step for step, stat in stats.items()]
+    # Some of Windows' network drives give every file the inode 0.
+    return [(s.st_dev, s.st_ino) if s and s.st_ino else step for step, s in stats.items()]
+
+
+def check_movable(output: Path) -> None:
+    """Refuse a folder that another can't be renamed over, or not without stranding the user."""
+    if os.path.ismount(os.path.realpath(output)):
+        raise InputError(f"{output} is a mount point. Choose a folder inside it.")
+    if output.exists() and _lineage(output)[0] in _lineage(Path()):
+        raise InputError(
+            f"The output {output} is or holds the current folder, which would be replaced.",
+            hint="Run this from outside it, or choose a folder inside it.",
+        )
 
 
 def check_replaceable(output: Path, force: bool) -> None:
     """Refuse to replace anything that could not be made again from its receipt's inputs."""
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
-        if output.is_mount():
-            raise InputError(f"{output} is a mount point. Choose a folder inside it.")
         return
     receipt = read_receipt(output) if output.is_dir() else None
     if receipt is None:

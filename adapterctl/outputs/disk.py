@@ -28,6 +28,7 @@ _FLUSH_SECONDS = 0.01
 _WRITERS = 16
 _SPARE_BUFFERS = 20  # Beyond one for each stream, so that a pause of the disk stalls nobody.
 _BINARY = getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 
 
 @dataclass(slots=True)
@@ -67,12 +68,9 @@ class Disk:
             _reserve(created.fileno(), -(-size // BLOCK) * BLOCK)
         if direct := getattr(os, "O_DIRECT", 0):
             block = self._take()
-            try:
+            with _if_supported():
                 _write_at(path, file.flags | direct, block[:BLOCK], 0)
                 file.flags, file.turn = file.flags | direct, nullcontext()
-            except OSError as error:  # This is how a file system says that it has no direct I/O.
-                if error.errno != errno.EINVAL:
-                    raise
             self._free.put(block)
         self._files.append(file)
         return file
@@ -96,6 +94,18 @@ class Disk:
         yield write
         self._hand_over(file, buffer, origin, start, end)
 
+    @contextmanager
+    def append(self, path: Path) -> Iterator[Callable[[Bytes], None]]:
+        """As `stream`, for the whole of a new file whose size is not known beforehand."""
+        file = self.create(path, 0)
+        with self.stream(file, 0) as put:
+
+            def write(chunk: Bytes) -> None:
+                file.size += len(chunk)
+                put(chunk)
+
+            yield write
+
     def finish(self) -> None:
         self._writers.shutdown()
         self.close()
@@ -115,7 +125,7 @@ class Disk:
         while not self._closed.wait(_FLUSH_SECONDS):
             for _ in range(len(self._dirty)):
                 try:
-                    sync(self._dirty.pop())
+                    sync(self._dirty.pop(), barrier=False)
                 except OSError as error:
                     self._error = error
 
@@ -167,13 +177,24 @@ class Disk:
             raise self._error
 
 
-def sync(path: Path) -> None:
-    """Make a file's bytes, or a folder's entries, durable."""
-    if sys.platform == "win32" and path.is_dir():
+def sync(path: Path, *, barrier: bool = True) -> None:
+    """Make a file's bytes, or a folder's entries, durable.
+
+    On macOS, fsync stops at the drive's cache. The ``barrier`` empties that, for every file on the
+    drive, which is slow: of several calls in a row, only the last needs it.
+    """
+    is_folder = path.is_dir()
+    if sys.platform == "win32" and is_folder:  # It can't open one.
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with _if_supported() if is_folder else nullcontext():  # SMB and FUSE mounts may refuse.
+            os.fsync(descriptor)
+        if sys.platform == "darwin" and barrier:
+            import fcntl
+
+            with _if_supported():
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
@@ -190,9 +211,16 @@ def _write_at(path: Path, flags: int, data: Bytes, offset: int) -> None:
 
 def _reserve(descriptor: int, nbytes: int) -> None:
     """Claim the space now: a full disk shows at once, and later writes need not allocate."""
-    if sys.platform == "linux":
-        try:
+    if sys.platform == "linux" and nbytes:
+        with _if_supported():
             os.posix_fallocate(descriptor, 0, nbytes)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    """Go without a call that the file system does not have. Any other failure is still raised."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

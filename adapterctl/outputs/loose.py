@@ -9,7 +9,7 @@ from adapterctl.documents import digest_of_file
 from adapterctl.errors import InputError, some
 from adapterctl.outputs.destinations import check_apart
 from adapterctl.outputs.disk import sync
-from adapterctl.outputs.receipts import FORMAT, RECEIPT, Audit, Receipt, read_record
+from adapterctl.outputs.receipts import FORMAT, RECEIPT, Audit, Receipt, check_names, read_record
 from adapterctl.outputs.staging import Stage, staged
 
 
@@ -21,6 +21,7 @@ def read_receipt(file: Path) -> Receipt | None:
     if not (path := receipt_path(file)).is_file():
         return None
     receipt = read_record(path, Receipt, FORMAT)
+    check_names(receipt.files, str(path))
     if file.name not in receipt.files or any(
         Path(name).name != name or not name.startswith(file.name) for name in receipt.files
     ):

@@ -3,6 +3,9 @@
 Outputs get published, so a receipt holds no local path, and no time, which keeps it repeatable.
 """
 
+import functools
+import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,14 +15,25 @@ from adapterctl.checkpoints import files, fingerprints
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Shard
 from adapterctl.checkpoints.tensors import Tensor
-from adapterctl.documents import Json, digest_of, digest_of_file, read_object, render
-from adapterctl.errors import InputError, RefusedError
+from adapterctl.documents import (
+    MAX_DOCUMENT_BYTES,
+    Json,
+    digest_of,
+    digest_of_file,
+    read_object,
+    render,
+)
+from adapterctl.errors import InputError, RefusedError, UsageError, size
 from adapterctl.hub import Repository
 from adapterctl.parallel import Workers
 from adapterctl.version import __version__
 
 RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
+
+# Of the surrogates, a name may hold only those that stand for bytes which are not UTF-8.
+_PART = r"[^/\\\ud800-\udc7f\udd00-\udfff]{1,255}"
+_FILE_NAME = re.compile(rf"{_PART}([/\\]{_PART}){{0,31}}")
 
 Record = TypeVar("Record")
 DerivingCommand = Literal["combine", "extract", "resize"]
@@ -46,6 +60,12 @@ class AdapterRecord:
     method: str
     initial: str | None = None  # The digest of the initial adapter that was subtracted.
     version: str | None = None  # As NAME:NUMBER, when it came from a registry.
+
+    def __post_init__(self) -> None:
+        if not all(d.isalnum() for d in (self.digest, self.initial or "0")):  # They name files.
+            raise ValueError("it has no valid digest")
+        if not math.isfinite(self.weight):
+            raise ValueError("its weight is not finite")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -113,19 +133,61 @@ class Receipt:
 
 def read_record(path: Path, kind: type[Record], newest: int) -> Record:
     """Read one of our own JSON files into its dataclass."""
-    import pydantic
-
     found = read_object(path)
-    if isinstance(found.get("format"), int) and found["format"] > newest:
+    if type(number := found.get("format", 1)) is not int or number < 1:
+        raise InputError(f"{path} is damaged.", ["format: Input should be a positive integer."])
+    if number > newest:
         raise InputError(
-            f"{path} has format {found['format']}, and this release reads up to {newest}.",
+            f"{path} has format {number}, and this release reads up to {newest}.",
             hint="Upgrade adapterctl.",
         )
+    return parse_record(found, kind, str(path))
+
+
+def parse_record(found: Json, kind: type[Record], where: str) -> Record:
+    import pydantic_core
+
     try:
-        return pydantic.TypeAdapter(kind).validate_python(found)
-    except pydantic.ValidationError as error:
+        record: Record = _validator(kind).validate_python(found)  # type: ignore[arg-type]
+    except pydantic_core.ValidationError as error:
         faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}." for e in error.errors()]
-        raise InputError(f"{path} is damaged.", faults) from error
+        raise InputError(f"{where} is damaged.", faults) from error
+    except UsageError as error:  # From a value that checks itself, as a `Scheme` does.
+        raise InputError(f"{where} is damaged.", error.lines) from error
+    return record
+
+
+@functools.cache
+def _validator(kind: type) -> Any:
+    """Each list and mapping stops at its first fault: millions of them would take gigabytes."""
+    import pydantic
+    import pydantic_core
+
+    def hasty(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(hasty, schema))
+        if not isinstance(schema, dict):
+            return schema
+        stop = {"fail_fast": True} if schema.get("type") in ("list", "dict") else {}
+        return {key: hasty(value) for key, value in schema.items()} | stop
+
+    return pydantic_core.SchemaValidator(hasty(pydantic.TypeAdapter(kind).core_schema))
+
+
+def check_size(record: bytes, name: str, hint: str = "") -> None:
+    """Refuse to write what `read_record` would refuse to read."""
+    if len(record) > MAX_DOCUMENT_BYTES:
+        limit = size(MAX_DOCUMENT_BYTES)
+        raise InputError(f"{name} would be {size(len(record))}; the limit is {limit}.", hint=hint)
+
+
+def check_names(names: Iterable[str], where: str) -> None:
+    """Refuse any that is not a file's path within the folder, on every system."""
+    for name in names:
+        if not files.stays_inside(name):
+            raise InputError(f"{where} points outside its folder, at {name[:200]!r}.")
+        if not _FILE_NAME.fullmatch(name):
+            raise InputError(f"{where} has a name that no file can have: {name[:200]!r}.")
 
 
 def read_merge_receipt(folder: Path) -> Receipt | None:
@@ -138,9 +200,7 @@ def read_receipt(folder: Path) -> Receipt | None:
     if not path.is_file():
         return None
     receipt = read_record(path, Receipt, FORMAT)
-    for name in (*receipt.shards, *receipt.files):
-        if not files.stays_inside(name):
-            raise InputError(f"{path} points outside its folder, at {name!r}.")
+    check_names((*receipt.shards, *receipt.files), str(path))
     return receipt
 
 
@@ -163,11 +223,14 @@ class Audit:
 def audit(folder: Path, receipt: Receipt, workers: Workers, *, cached: bool) -> Audit:
     """Compare a folder with its receipt. ``cached`` trusts the digests of untouched shards."""
     recorded = receipt.shards | receipt.files
-    missing = [name for name in recorded if not (folder / name).is_file()]
-    found = {n: digest_of_file(folder / n) for n in receipt.files if n not in missing}
+    present = {name for name in recorded if (folder / name).is_file()}
+    missing = [name for name in recorded if name not in present]
+    listed = [name for name in receipt.files if name in present]
+    hashed = workers.map(lambda name: digest_of_file(folder / name), listed)
+    found = dict(zip(listed, hashed, strict=True))
     digests: fingerprints.Digests = {}
     tensors: dict[str, Tensor] = {}
-    for name in receipt.shards.keys() - missing:
+    for name in receipt.shards.keys() & present:
         try:
             shard = Shard.open(folder / name)
         except InputError:

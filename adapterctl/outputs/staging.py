@@ -13,16 +13,23 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import InputError
-from adapterctl.outputs.destinations import check_apart, check_replaceable, check_space
+from adapterctl.outputs.destinations import (
+    check_apart,
+    check_movable,
+    check_replaceable,
+    check_space,
+)
 from adapterctl.outputs.disk import Disk, sync
-from adapterctl.outputs.receipts import RECEIPT, Receipt
+from adapterctl.outputs.receipts import RECEIPT, Receipt, check_names, check_size
 
 Content = bytes | Path | Iterator[bytes | memoryview]
 
@@ -61,6 +68,7 @@ class Stage:
         self._cleanup = cleanup
 
     def path(self, name: str) -> Path:
+        check_names([name], "The output")
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -75,13 +83,25 @@ class Stage:
             for chunk in [content] if isinstance(content, bytes) else content:
                 file.write(chunk)
 
+    def put_large(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """As `put`, past the page cache. The file can't be read until the disk has finished."""
+        hasher = blake3()
+        with self.disk.append(self.path(name)) as write:
+            for chunk in chunks:
+                hasher.update(chunk)
+                write(np.frombuffer(chunk, np.uint8))
+        self.digests[name] = hasher.hexdigest()
+
     def seal(self, receipt: Receipt) -> None:
-        self.path(RECEIPT).write_bytes(receipt.render())
+        check_size(rendered := receipt.render(), RECEIPT)
+        with self.path(RECEIPT).open("xb") as file:
+            file.write(rendered)
 
 
 def check_destination(output: Path, inputs: Iterable[Path], needed: int, force: bool) -> None:
     """The checks that `staged` starts with, for a dry run."""
     check_apart(output, inputs)
+    check_movable(output)
     check_replaceable(output, force)
     check_space(output, needed)
 
@@ -90,13 +110,14 @@ def check_destination(output: Path, inputs: Iterable[Path], needed: int, force: 
 def staged(output: Path, inputs: list[Path], needed: int, force: bool) -> Iterator[Stage]:
     target = Path(os.path.realpath(output))
     check_apart(output, inputs)
+    check_movable(output)
     new, old, lock = (target.with_name(f".{target.name}.adapterctl-{s}") for s in _SUFFIXES)
     try:
         with _parents(target), _locked(lock, output):
             _clear_debris(target, new, old)
             check_destination(output, inputs, needed, force)
             try:
-                new.mkdir()
+                _make_like(new, target)
                 with ExitStack() as cleanup:
                     yield (stage := Stage(new, cleanup))
                     stage.disk.finish()
@@ -137,6 +158,13 @@ def _locked(path: Path, output: Path) -> Iterator[None]:
         raise InputError(f"Another process is writing {output}.") from error
 
 
+def _make_like(new: Path, target: Path) -> None:
+    """A folder that the user made private stays so, from its first byte."""
+    new.mkdir()
+    if target.exists() and target.stat().st_mode != new.stat().st_mode:
+        shutil.copymode(target, new)
+
+
 def _clear_debris(target: Path, new: Path, old: Path) -> None:
     if old.exists() and new.exists() and not target.exists():  # Stopped between the two renames.
         old.rename(target)
@@ -164,4 +192,5 @@ def _exchange(left: Path, right: Path) -> bool:
 def _sync_tree(folder: Path) -> None:
     """Several at once, since the file system can then commit them together."""
     with ThreadPoolExecutor(_SYNCS_AT_A_TIME) as pool:
-        list(pool.map(sync, (*folder.rglob("*"), folder)))
+        list(pool.map(partial(sync, barrier=False), folder.rglob("*")))
+    sync(folder)

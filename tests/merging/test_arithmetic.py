@@ -1,5 +1,7 @@
 """The merged values, against float64 arithmetic."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,16 @@ from hypothesis import strategies as st
 
 import adapterctl
 from adapterctl.merging.kernels.native import kernel
-from tests.support.files import Matrices, assert_unmerges, contents, tensors_of
+from adapterctl.merging.steps import Term
+from adapterctl.merging.tiles import walk
+from tests.support.files import (
+    WEIGHTS,
+    Matrices,
+    assert_unmerges,
+    contents,
+    edit_tensors,
+    tensors_of,
+)
 
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32]
@@ -100,6 +111,21 @@ def test_auto_rounds_to_nearest_when_that_keeps_enough(adapter, tmp_path, out):
     assert contents(out) == contents(tmp_path / "nearest")
 
 
+def test_auto_starts_again_when_its_sample_misled(matrices, tmp_path, out):
+    def leave_the_middle_rows_alone(tensors):
+        for up in (tensor for name, tensor in tensors.items() if "lora_B" in name):
+            up[len(up) // 2 - 8 : len(up) // 2 + 8] = 0
+
+    matrices.adapter(adapter := tmp_path / "adapter", 2e-4)
+    edit_tensors(adapter / WEIGHTS, leave_the_middle_rows_alone)
+    assert adapterctl.merge(adapter, out, dry_run=True).rounding == "nearest"
+    result = adapterctl.merge(adapter, out)
+    assert result.kept_by_nearest < 0.5
+    assert (result.rounding, result.kept) == ("unbiased", pytest.approx(1, abs=0.03))
+    adapterctl.merge(adapter, tmp_path / "asked", rounding="unbiased")
+    assert contents(out) == contents(tmp_path / "asked")
+
+
 def test_an_error_above_one_suggests_a_wider_type(matrices, tmp_path, out):
     matrices.adapter(tmp_path / "adapter", 2e-4)
     result = adapterctl.merge(tmp_path / "adapter", out)
@@ -122,6 +148,52 @@ def test_weighted_adapters_are_summed_before_the_one_rounding(matrices, tmp_path
     agree = flat(tensors_of(out), first) == rounded_once(exact, torch.bfloat16)
     assert agree.double().mean() >= 0.9999
     assert_unmerges(out, matrices.folder)
+
+
+def test_the_product_is_one_chain_through_the_terms_and_ranks():
+    """Small integers times powers of two have exact products, so each step rounds only its sum."""
+    random = np.random.default_rng(0)
+
+    def draw(*shape):
+        return np.ldexp(random.integers(-99, 99, shape), random.integers(-9, 9, shape)).astype("f4")
+
+    terms = [
+        Term(draw(9, 300), draw(300, 150), 1),
+        Term(draw(5, 7), draw(7, 70), 1, row=2, column=40),
+        Term(draw(6, 260), draw(260, 150), 1, row=3),
+    ]
+    wanted = np.zeros((9, 150), np.float32)
+    for term in terms:
+        for up, down in zip(term.up.T, term.down, strict=True):
+            wanted[term.row :, term.column :][: len(up), : len(down)] += np.outer(up, down)
+    found = [tile.product[: tile.rows, :150].copy() for tile in walk(terms, range(1, 8), 150)]
+    assert np.array_equal(np.vstack(found), wanted[1:8])
+
+
+def test_a_rank_past_the_limit_is_refused(tmp_path, out):
+    base = Matrices(tmp_path / "base", shapes=[(4, 4)])
+    for seed in (1, 2):
+        base.adapter(tmp_path / str(seed), rank=8193, seed=seed)
+    with pytest.raises(adapterctl.InputError, match="rank 16,386 in all; the limit is 16,384"):
+        adapterctl.merge([tmp_path / "1", tmp_path / "2"], out)
+
+
+def test_a_merge_never_holds_a_whole_tensor(tmp_path, out, monkeypatch):
+    base = Matrices(tmp_path / "base", torch.float32, shapes=[(2048, 2048)])
+    base.adapter(tmp_path / "adapter", rank=1)
+    adapterctl.merge(tmp_path / "adapter", tmp_path / "warm")
+    for name, small in (
+        ("merging.tiles.TILE_ELEMENTS", 1 << 15),
+        ("outputs.disk._BUFFER_BYTES", 1 << 17),
+        ("outputs.disk._HUGE_PAGE", 4096),
+    ):
+        monkeypatch.setattr(f"adapterctl.{name}", small)
+    tracemalloc.start()
+    try:
+        adapterctl.merge(tmp_path / "adapter", out, threads=1)
+        assert tracemalloc.get_traced_memory()[1] < 2048 * 2048 * 4 / 2
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "unbiased"])

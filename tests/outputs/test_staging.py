@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import adapterctl
-from adapterctl.outputs import disk, staging
+from adapterctl.outputs import disk, receipts, staging
 from tests.support.files import contents, run_cli
 
 STOPPED = """
@@ -135,6 +135,48 @@ def test_an_empty_folder_or_a_link_to_one_is_filled(adapter, tmp_path, out):
     adapterctl.merge(adapter, out)
     assert out.is_symlink()
     assert (tmp_path / "elsewhere" / "model.safetensors").is_file()
+
+
+def test_a_private_folder_stays_private(adapter, out):
+    out.mkdir(mode=0o700)
+    for _ in ("empty", "an earlier output"):
+        adapterctl.merge(adapter, out, force=True)
+        assert out.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_current_folder_is_not_replaced_under_the_users_shell(adapter, out, monkeypatch):
+    out.mkdir()
+    monkeypatch.chdir(out)
+    with pytest.raises(adapterctl.InputError, match="current folder"):
+        adapterctl.merge(adapter, ".")
+    adapterctl.merge(adapter, "merged")
+    assert names(out) == {"merged"}
+
+
+def test_no_name_leads_out_of_the_stage(tmp_path, out):
+    with (
+        pytest.raises(adapterctl.InputError, match="outside its folder"),
+        staging.staged(out, [], 0, force=False) as stage,
+    ):
+        stage.put("../escaped", b"")
+    assert not names(tmp_path)
+
+
+@pytest.mark.parametrize(("undo", "name"), [(True, "undo.json"), (False, "receipt.json")])
+def test_no_record_is_written_that_is_too_large_to_read(undo, name, adapter, out, monkeypatch):
+    monkeypatch.setattr(receipts, "MAX_DOCUMENT_BYTES", 300)
+    with pytest.raises(adapterctl.InputError, match=f"{name} would be .* the limit is 300 bytes"):
+        adapterctl.merge(adapter, out, undo=undo)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("size", [0, 1, 4096, 8192, 8193, 20_000])
+def test_a_file_of_unknown_size_is_written_whole(size, out, monkeypatch):
+    monkeypatch.setattr(disk, "_BUFFER_BYTES", 2 * disk.BLOCK)
+    wanted = np.random.default_rng(0).bytes(size)
+    with staging.staged(out, [], 0, force=False) as stage:
+        stage.put_large("file", (wanted[at : at + 3000] for at in range(0, size, 3000)))
+    assert (out / "file").read_bytes() == wanted
 
 
 @pytest.mark.parametrize(

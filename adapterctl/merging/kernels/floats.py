@@ -13,7 +13,7 @@ from numpy import float32 as f32
 from numpy import uint32 as u32
 
 from adapterctl.merging.kernels.intrinsics import from_half, helper, to_half
-from adapterctl.merging.kernels.native import has_half_instructions
+from adapterctl.merging.kernels.processor import has_half_instructions
 
 
 @helper

@@ -8,7 +8,8 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_jitable, register_model
 
-from adapterctl.merging.kernels.geometry import LANES, MASK_BITS, STRIP
+from adapterctl.merging.kernels.geometry import MASK_BITS, STRIP
+from adapterctl.merging.kernels.processor import lanes
 
 Pointer = Any
 Lanes = Any
@@ -18,6 +19,7 @@ FLOATS = types.CPointer(types.float32)
 BYTES = types.CPointer(types.uint8)
 INTEGERS = types.CPointer(types.int64)
 INT = types.int64
+LANES = lanes()
 
 helper = register_jitable(error_model="numpy", forceinline=True)
 
@@ -53,7 +55,7 @@ def load(_: Any, pointer: Any, index: Any) -> Lowered:
 
 
 @intrinsic
-def store(_: Any, pointer: Any, index: Any, lanes: Any) -> Lowered:
+def store(_: Any, pointer: Any, index: Any, vector: Any) -> Lowered:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _vector_at(builder, values[0], values[1], _VECTOR), align=4)
 

@@ -8,18 +8,16 @@ import base64
 import ctypes
 import functools
 import importlib
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 
 from adapterctl import cache
 from adapterctl.documents import digest_of_file
+from adapterctl.merging.kernels.processor import target
 
 Kernel = Callable[..., int]
 
@@ -39,7 +37,10 @@ def kernel(name: str, *variant: str | bool) -> Kernel:
 
 @functools.cache
 def _load(name: str, variant: tuple[str | bool, ...]) -> Kernel:
-    key = [name, variant, _sources(), _processor(), llvmlite.__version__]
+    import llvmlite.binding as llvm  # It takes 45 ms, and most commands never run a kernel.
+    from llvmlite import __version__
+
+    key = [name, variant, _sources(), target(), __version__]
     entry = cache.get("kernels", key)
     if entry is None:
         module, builder = name.split(".")
@@ -82,29 +83,11 @@ def _sources() -> list[str]:
     return [digest_of_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
-@functools.cache
-def _processor() -> tuple[str, str, str]:
-    """The target, with numba's own overrides: its triple, processor name and features."""
+def _machine() -> Any:
+    """As numba's own: with ``jit``, LLVM picks static code on x86, and ELF objects on Windows."""
+    import llvmlite.binding as llvm
+
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name = os.environ.get("NUMBA_CPU_NAME")
-    features = "" if name else llvm.get_host_cpu_features().flatten()
-    return (
-        llvm.get_process_triple(),
-        name or llvm.get_host_cpu_name(),
-        os.environ.get("NUMBA_CPU_FEATURES", features),
-    )
-
-
-def has_half_instructions() -> bool:
-    triple, _, features = _processor()
-    return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
-
-
-def has_wide_vectors() -> bool:
-    return "+avx512f" in _processor()[2].split(",")
-
-
-def _machine() -> Any:
-    triple, name, features = _processor()
+    triple, name, features = target()
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from adapterctl.merging.kernels.geometry import LANES, ROW_BLOCK
+from adapterctl.merging.kernels.geometry import ROW_BLOCK
 from adapterctl.merging.kernels.intrinsics import (
     FLOATS,
     INT,
+    LANES,
     Pointer,
     entry_point,
     fma,

@@ -67,9 +67,14 @@ def declaration(trained: TrainedBase, steps: Mapping[str, Step], scheme: Scheme)
     linear = [name for name in floats if layout.parameters[name].kind in ("linear", "transposed")]
     modules = [name.removesuffix(".weight") for name in linear]
     # A list replaces transformers' own, so it has to be complete. Some are regular expressions.
-    if skips := before.get(_SKIPS):
-        new = [m for m in modules if not any(m.startswith(s) or m.endswith(s) for s in skips)]
+    if isinstance(skips := before.get(_SKIPS), list):
+        new = [m for m in modules if not any(_covers(str(skip), m) for skip in skips)]
         config[_SKIPS] = [*skips, *new]
     elif any(layout.parameters[name].quantised for name in linear):
         config[_SKIPS] = modules
     return config
+
+
+def _covers(skip: str, module: str) -> bool:
+    """As transformers reads a plain name: "layers.1" covers "layers.1.mlp", not "layers.11.mlp"."""
+    return module.startswith(f"{skip}.") or module.endswith(skip)
