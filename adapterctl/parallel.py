@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +24,7 @@ _JOBS_AHEAD_PER_THREAD = 8  # Bounds the memory of results that wait behind a sl
 
 def _default_threads() -> int:
     cores = os.cpu_count() or 1
-    with contextlib.suppress(AttributeError):  # Only Linux can say which cores are ours.
+    if sys.platform == "linux":  # No other system can say which cores are ours.
         cores = len(os.sched_getaffinity(0))
     return min(cores, _DEFAULT_THREAD_LIMIT)
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from adapterctl.adapters import records
+from adapterctl.adapters import checks, records
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints import fingerprints
 from adapterctl.checkpoints.checkpoint import Checkpoint
@@ -96,7 +96,7 @@ def write(job: Job, stage: Stage, workers: Workers) -> Written:
     before = _identify(base, writer.base_digests, started, workers)
     if writer.shards.fingerprint() == before:
         if not total.wanted:
-            raise InputError("The adapter changes nothing: every update is zero. Was it trained?")
+            raise InputError(f"Can't merge into {base.label}.", [checks.IDLE])
         raise RefusedError(
             "The merge changed no weight: rounding erased the whole update.",
             hint="Pass --rounding unbiased, or write a finer type.",

@@ -16,6 +16,7 @@ Files = dict[str, Path | bytes]
 
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _GENERATION = "generation_config.json"
+_GENERATION_TOKENS = {f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start")}
 
 
 def output_files(
@@ -80,8 +81,11 @@ def _reconcile(own: Files, result: Files, config: Json) -> list[str]:
         )
     end = _content(new.get("eos_token"))
     if end != _content(old.get("eos_token")) and end in ids:
-        generation = document(result, _GENERATION)
-        stops = generation.get("eos_token_id", config.get("eos_token_id"))
+        # transformers takes these from the config only while there is no generation config.
+        settings = (text_section(config) | config).items()
+        special = {k: v for k, v in settings if k in _GENERATION_TOKENS and v is not None}
+        generation = document(result, _GENERATION) or special
+        stops = generation.get("eos_token_id", special.get("eos_token_id"))
         stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
         if ids[end] not in stops:
             result[_GENERATION] = render(generation | {"eos_token_id": [*stops, ids[end]]})

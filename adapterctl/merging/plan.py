@@ -118,7 +118,7 @@ def _inventory(
     steps = inventory.steps.values()
     changes = any(s.is_updated or s.rows or not s.base_name for s in steps)
     if ingredients and not (problems or changes):
-        problems.append("It changes nothing: the tensors that it saved equal the base's.")
+        problems.append(checks.IDLE)
     if problems:
         labels = some(ingredient.adapter.label for ingredient in ingredients)
         raise InputError(

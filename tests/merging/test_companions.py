@@ -37,6 +37,19 @@ def test_untouched_tensors_and_files_keep_their_bytes(tmp_path, out):
     assert all(name.endswith(".safetensors") for name in old if old[name] != new[name])
 
 
+def test_tensors_and_settings_that_transformers_would_drop_survive(tmp_path, out):
+    base = Tiny("llama", tmp_path / "base", torch.bfloat16)
+    trained, unbuilt = base.train(tmp_path / "adapter"), torch.randn(8, 32).bfloat16()
+    edit_tensors(base.folder / "model.safetensors", lambda t: t | {"mtp.fc.weight": unbuilt})
+    config = read_json(base.folder / "config.json")
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]  # As transformers 4 has it.
+    write(base.folder, {"config.json": json.dumps(config)})
+    adapterctl.merge(trained.folder, out, dtype="float32")
+    assert tensors_of(out).keys() == tensors_of(base.folder).keys()
+    assert torch.equal(tensors_of(out)["mtp.fc.weight"], unbuilt.float())
+    assert read_json(out / "config.json") == config | {"dtype": "float32"}
+
+
 def test_no_adapter_or_stale_weights_reach_the_output(matrices, adapter, out):
     stale = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors"]
     stale += ["model.gguf", "onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth"]
@@ -103,6 +116,15 @@ def test_the_adapters_tokenizer_and_end_token_win(chat_base, tmp_path, out):
     loaded = transformers.AutoTokenizer.from_pretrained(out)
     assert (loaded.eos_token, loaded.chat_template) == ("w7", "tuned")
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [2, 7]
+
+
+def test_a_new_generation_config_keeps_the_models_other_tokens(chat_base, tmp_path, out):
+    (chat_base.folder / "generation_config.json").unlink()
+    trained = chat_base.train(tmp_path / "adapter")
+    tokenizer(eos_token="w7").save_pretrained(trained.folder)
+    adapterctl.merge(trained.folder, out)
+    found = chat_base.load(out).generation_config
+    assert (found.pad_token_id, found.bos_token_id, found.eos_token_id) == (0, 1, [2, 7])
 
 
 def test_a_template_inside_the_adapters_config_beats_the_bases_file(chat_base, tmp_path, out):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import adapterctl
+from adapterctl import parallel
 from adapterctl.merging.kernels import weights
 from adapterctl.outputs import disk, staging
 from tests.support.files import assert_unmerges, contents
@@ -34,7 +35,7 @@ def refuse(patch, name, number, when):
 
 
 def leave_linux(patch, platform, *missing):
-    for module in (disk, staging):
+    for module in (disk, staging, parallel):
         patch.setattr(module, "sys", SimpleNamespace(platform=platform))
     for name in (*LINUX_ONLY, *missing):
         patch.delattr(os, name, raising=False)

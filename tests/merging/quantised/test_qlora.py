@@ -11,7 +11,14 @@ import transformers as tf
 from peft.utils.integrations import dequantize_module_weight
 
 import adapterctl
-from tests.support.files import Matrices, assert_unmerges, contents, read_json, tensors_of
+from tests.support.files import (
+    Matrices,
+    assert_unmerges,
+    contents,
+    edit_json,
+    read_json,
+    tensors_of,
+)
 from tests.support.zoo import Tiny, Trained, distance, shake
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -255,6 +262,19 @@ def test_dora_and_a_new_head(requantize, form, tmp_path, out):
     assert adapterctl.verify(out).passed
     if requantize:
         assert_unmerges(out, qlora.packed)
+
+
+@pytest.mark.parametrize("skips", [[], ["sc"]], ids=str)
+def test_a_new_head_joins_a_list_of_skipped_modules_that_misses_it(skips, tmp_path, out):
+    qlora, kind = Qlora(tmp_path), tf.LlamaForSequenceClassification
+    model = load(qlora.base, qlora.base.folder, NF4, kind, num_labels=3)
+    adapter = qlora.train(model=model, task_type="SEQ_CLS").folder
+    declared = read_json(path := qlora.packed / "config.json")["quantization_config"]
+    edit_json(path, quantization_config=declared | {"llm_int8_skip_modules": skips})
+    adapterctl.merge(adapter, out, base=qlora.packed, requantize=True)
+    saved = tensors_of(adapter)["base_model.model.score.weight"]
+    assert type(head := load(qlora.base, out, model_class=kind).score) is torch.nn.Linear
+    assert torch.equal(head.weight, saved)
 
 
 def test_no_byte_depends_on_the_thread_count(tmp_path):
