@@ -10,11 +10,11 @@ from adapterctl.checkpoints.layout import Parameter
 def whole(parts: list[Bound], parameter: Parameter) -> LowRank:
     """One update of a matrix, from those of its parts. Their ranks add up."""
     outputs, inputs = parameter.matrix_shape
-    downs, ups = [np.zeros((0, inputs), np.float32)], [np.zeros((outputs, 0), np.float32)]
-    for part in parts:
-        assert isinstance(part.update, LowRank)
-        update = part.update.folded(part.update.rank)
-        above = part.place.part * len(update.up)
-        downs.append(update.down)
-        ups.append(np.pad(update.up, ((above, outputs - above - len(update.up)), (0, 0))))
-    return LowRank(np.vstack(downs), np.hstack(ups), 1.0)
+    updates = [(p.place.part, p.update) for p in parts if isinstance(p.update, LowRank)]
+    down = np.vstack([np.zeros((0, inputs), np.float32), *(update.down for _, update in updates)])
+    up, start = np.zeros((outputs, len(down)), np.float32), 0
+    for part, update in updates:
+        rows = slice(part * len(update.up), (part + 1) * len(update.up))
+        np.multiply(update.up, np.float32(update.scale), out=up[rows, start : start + update.rank])
+        start += update.rank
+    return LowRank(down, up, 1.0)

@@ -13,6 +13,7 @@ from adapterctl.errors import InputError, RefusedError, UsageError, count, some
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.outputs.receipts import RECEIPT, AdapterRecord, read_receipt
 from adapterctl.parallel import Workers
+from adapterctl.paths import expanded
 
 Value = TypeVar("Value")
 
@@ -31,8 +32,12 @@ def open_inputs(
     ignored: Collection[str],
     workers: Workers,
     allow_base_mismatch: bool = False,
+    foresee: Callable[[list[Adapter]], None] | None = None,
 ) -> tuple[list[Ingredient], Checkpoint]:
-    """Open everything, and raise one error for all that can't be."""
+    """Open everything, and raise one error for all that can't be.
+
+    ``foresee`` sees sound adapters before their base is opened, which may be a long download.
+    """
     check_counts(references, weights, initial)
     failures: list[InputError] = []
 
@@ -47,13 +52,16 @@ def open_inputs(
         attempt(lambda r: sources.read(r, workers, ignored), r) for r in (*references, initial)
     ]
     adapters = [adapter for adapter in found[:-1] if adapter]
-    checkpoint = attempt(open_checkpoint, base)
     named = _named_bases(adapters)
     faults = [f"{a.label}: {fault}" for a in adapters for fault in (*a.obstacles, *a.problems)]
+    if foresee and not (failures or faults):
+        foresee(adapters)
+    # A broken adapter is worth no download, but a base that is at hand may have more to add.
+    is_folder = base is not None and expanded(base).is_dir()
+    checkpoint = attempt(open_checkpoint, base) if is_folder or not (failures or faults) else None
     if len(failures) == 1 and not faults:
         raise failures[0]
-    # A broken adapter is worth no download, but a base that is at hand may have more to add.
-    at_hand = checkpoint or (len(named) == 1 and Path(named[0]).is_dir())
+    at_hand = checkpoint or (base is None and len(named) == 1 and Path(named[0]).is_dir())
     if failures or (faults and not at_hand):
         lines = [line for failure in failures for line in failure.lines]
         raise InputError(f"Can't use {some(map(str, references))}.", lines + faults)

@@ -16,12 +16,12 @@ from adapterctl.errors import InputError
 def layout(base: str, adapters: list[Adapter], trust_remote_code: bool) -> Layout | None:
     """None when the base can't be found, or only its weights could tell."""
     with suppress(InputError):
-        found = shared_layout(_outline(base), adapters, trust_remote_code)
+        found = shared_layout(outline(base), adapters, trust_remote_code)
         return found if found.parameters else None
     return None
 
 
-def _outline(base: str) -> Checkpoint:
+def outline(base: str) -> Checkpoint:
     """Its headers if it is on this machine, and else its config from the Hub."""
     repository = hub.parse(base)
     if repository is None or Path(base).exists():
