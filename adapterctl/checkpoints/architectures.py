@@ -18,7 +18,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.layout import Kind, Layout, Parameter, Place, Role, from_headers
+from adapterctl.checkpoints.layout import Kind, Layout, Parameter, Place, Role
 from adapterctl.errors import InputError
 
 _AUTO_CLASSES = {  # By PEFT's task_type, in order of preference.
@@ -86,7 +86,7 @@ def describe(base: Checkpoint, role: Role, names: list[str], trust_remote_code: 
         with quietly():
             found = model_class(base, role, trust_remote_code)
             if found is None:
-                return from_headers(base, None, needs_code="auto_map" in base.config)
+                return _unknown(base)
             model, varied = _build(*found), _varied(*found)
     except Exception as error:  # A wrong config fails anywhere in a model's constructor.
         raise InputError(
@@ -112,6 +112,15 @@ def describe(base: Checkpoint, role: Role, names: list[str], trust_remote_code: 
         embedding=next((f"{n}.weight" for n, m in model.named_modules() if m is embedding), None),
         flag_unties=not varied.all_tied_weights_keys,
     )
+
+
+def _unknown(base: Checkpoint) -> Layout:
+    parameters = {
+        name: Parameter(tensor.shape, "unknown" if len(tensor.shape) > 1 else "other")
+        for name, tensor in base.tensors.items()
+    }
+    places = {name: Place(name) for name in parameters}
+    return Layout(None, parameters, places, needs_code="auto_map" in base.config)
 
 
 def input_embedding(model: Any) -> torch.nn.Embedding | None:

@@ -1,7 +1,8 @@
 """How a checkpoint's tensors become a model's parameters.
 
 Adapters name the model's modules, and those are often not the checkpoint's names. transformers
-knows the mapping but takes seconds to import, so its answers are cached.
+knows the mapping but takes seconds to import, so the commonest families are recognised without it,
+and its answers for the rest are cached.
 """
 
 import math
@@ -28,26 +29,7 @@ Kind = Literal[
     "other",
     "unknown",  # transformers does not know the architecture.
 ]
-
-PLAIN_FAMILIES = {
-    "gemma": "GemmaForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "granite": "GraniteForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "olmo2": "Olmo2ForCausalLM",
-    "phi": "PhiForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "smollm3": "SmolLM3ForCausalLM",
-}
-"""Families whose blocks need no mapping: each matrix is an untied ``nn.Linear`` under its own name.
-
-For these even a first merge skips transformers. A test holds each one to transformers' answer.
-"""
-_BLOCKS = "model.layers."
+Counted = Literal["vocabulary", "labels"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +44,7 @@ class Role:
 class Parameter:
     shape: Shape
     kind: Kind
-    sized_by: Literal["vocabulary", "labels"] | None = None
+    sized_by: Counted | None = None
     axis: int = 0  # The dimension that counts them.
     quantised: bool = False  # Whether load_in_4bit or load_in_8bit would quantise it.
 
@@ -137,40 +119,15 @@ def layout_of(
     base: Checkpoint, role: Role, names: Collection[str], trust_remote_code: bool = False
 ) -> Layout:
     """The layout of ``base``, with places for as many of ``names`` as transformers knows."""
-    if _is_plain(base, role, names):
-        return from_headers(base, PLAIN_FAMILIES[base.config["model_type"]])
+    from adapterctl.checkpoints.recognising import recognise
+
+    if known := recognise(base, role, names):
+        return known
     layout = _ask(base, role, [], trust_remote_code)
     strangers = sorted(name for name in names if layout.place(name) is None)
     if strangers and layout.architecture:
         return _ask(base, role, strangers, trust_remote_code)
     return layout
-
-
-def from_headers(base: Checkpoint, architecture: str | None, needs_code: bool = False) -> Layout:
-    def parameter(name: str, shape: Shape) -> Parameter:
-        if len(shape) < 2:
-            return Parameter(shape, "other")
-        if architecture is None:
-            return Parameter(shape, "unknown")
-        if name == "model.embed_tokens.weight":
-            return Parameter(shape, "embedding")
-        return Parameter(shape, "linear", quantised=name.startswith(_BLOCKS))
-
-    parameters = {name: parameter(name, tensor.shape) for name, tensor in base.tensors.items()}
-    places = {name: Place(name) for name in parameters}
-    if architecture and (embedding := parameters.get("model.embed_tokens.weight")):
-        parameters.setdefault("lm_head.weight", Parameter(embedding.shape, "linear"))
-    return Layout(architecture, parameters, places, needs_code=needs_code)
-
-
-def _is_plain(base: Checkpoint, role: Role, names: Collection[str]) -> bool:
-    architecture = PLAIN_FAMILIES.get(str(base.config.get("model_type")))
-    return (
-        base.config.get("architectures") == [architecture]
-        and role.task in (None, "CAUSAL_LM")
-        and role.model_class in (None, architecture)
-        and all(name.startswith(_BLOCKS) and name in base.tensors for name in names)
-    )
 
 
 def _ask(base: Checkpoint, role: Role, names: list[str], trust_remote_code: bool) -> Layout:

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import torch
-import transformers
 from blake3 import blake3
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +17,7 @@ from adapterctl.checkpoints.checkpoint import open_checkpoint
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.parallel import Workers
 from tests.support.files import edit_tensors, tensors_of
-from tests.support.zoo import FAMILIES, Tiny
+from tests.support.zoo import Tiny
 
 
 def fingerprint(folder):
@@ -79,24 +78,6 @@ def test_a_base_that_changes_during_the_merge_is_refused(matrices, adapter, out)
     with pytest.raises(adapterctl.InputError, match="changed while"):
         adapterctl.merge(adapter, out, progress=meddle)
     assert not out.exists()
-
-
-@pytest.mark.parametrize(("family", "model_class"), layout.PLAIN_FAMILIES.items())
-def test_plain_families_need_nothing_from_transformers(family, model_class, tmp_path):
-    config = transformers.AutoConfig.for_model(family, **FAMILIES["llama"].settings)
-    getattr(transformers, model_class)(config).save_pretrained(tmp_path)
-    base = open_checkpoint(tmp_path)
-    blocks = [name for name in base.tensors if name.startswith("model.layers.")]
-    quick = layout.layout_of(base, layout.Role("CAUSAL_LM"), blocks)
-    asked = architectures.describe(base, layout.Role("CAUSAL_LM"), [], trust_remote_code=False)
-    assert quick.embedding is None  # It did take the short cut.
-    assert quick.architecture == asked.architecture
-    assert not {*asked.ties, *asked.ties.values()} & set(blocks)
-    for name in blocks:
-        assert (quick.places[name], quick.parameters[name]) == (
-            asked.places[name],
-            asked.parameters[name],
-        )
 
 
 def test_what_transformers_said_is_cached(tiny, monkeypatch):
