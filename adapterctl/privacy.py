@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from adapterctl.documents import Json, render
 from adapterctl.hub.repositories import NAME
+from adapterctl.paths import expanded
 
 LOCAL = "local"
 """Stands in for a model's path. Some loaders insist on a name there."""
@@ -28,6 +28,8 @@ _PATH_IN_TEXT = re.compile(
     rf"|(?:(?<![\w/.<~*)}}-])|(?<=\.co/)|(?<=file://))(?:{_ROOT}){_REST}",
     re.MULTILINE,
 )
+_PATH_START = re.compile(r"(?:(?<![\w./])|(?<=\.co/)(?=[/.~])|(?<=file://))(?=\S)")
+_TAIL = re.compile(rf"(?!\w){_REST}")
 _SAME_EVERYWHERE = re.compile(r"/(v\d+|api|docs|bin|dev|etc|lib|proc|usr|path/to)/|~/\.cache/")
 
 
@@ -80,9 +82,15 @@ def prose(text: str, known: Iterable[str | None] = ()) -> str:
     """Text less its secrets, the ``known`` paths, and whatever else looks like a path here."""
     text = _SECRET.sub("hidden", text)
     found = {path for path in _PATH_IN_TEXT.findall(text) if not _SAME_EVERYWHERE.match(path)}
-    paths = {*found, *filter(None, known), str(Path.home())} - {"/"}
+    paths = {*found, *filter(None, known), str(expanded("~"))} - {"/", "~"}
     # Axolotl names a model after its output folder, less the first slash.
     paths |= {path[1:] for path in paths if path.startswith("/") and path.count("/") > 1}
-    listed = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
-    start = r"(?:(?<![\w./])|(?<=\.co/)(?=[/.~])|(?<=file://))"
-    return re.sub(rf"{start}(?:{listed})(?!\w){_REST}", LOCAL, text) if paths else text
+    lengths, starts = sorted(set(map(len, paths)), reverse=True), {path[0] for path in paths}
+    pieces, done = [], 0
+    for at in (start.start() for start in _PATH_START.finditer(text)):
+        if at >= done and text[at] in starts:
+            ends = (_TAIL.match(text, at + n) for n in lengths if text[at : at + n] in paths)
+            if tail := next(filter(None, ends), None):
+                pieces += [text[done:at], LOCAL]
+                done = tail.end()
+    return "".join([*pieces, text[done:]])

@@ -70,8 +70,11 @@ def pull(repository: hub.Repository, subfolder: str, request: Request, workers: 
     except InputError:
         manifest, remarks = None, ["Its manifest can't be read by this release, and was ignored."]
     if manifest is None:
-        card = cards.parse(cards.text_of(folder / folders.CARD))
-        source = _Source(checked, results=cards.results_in(card), remarks=remarks)
+        try:
+            stated = cards.results_in(cards.parse(cards.text_of(folder / folders.CARD)))
+        except InputError as error:
+            stated, remarks = [], [*remarks, f"Its card was ignored. {error.summary}"]
+        source = _Source(checked, results=stated, remarks=remarks)
     elif manifest.digest == checked.adapter.digest:
         source = _Source(checked, manifest.pin(), manifest.parents, manifest.results)
     else:
@@ -87,7 +90,8 @@ def _register(source: _Source, request: Request, workers: Workers) -> Added:
     draft = drafts.draft(checked.adapter, request.claims, source.base, stored.find_pin, workers)
     draft = replace(draft, parents=parents or source.parents, origin=source.origin)
     draft = _compare_with_twins(database, request.name, draft, workers)
-    files, norms = store.put(checked.found.files, workers), update_norms(checked.adapter)
+    measuring = workers.map(update_norms, [checked.adapter])  # While the files are copied.
+    files, (norms,) = store.put(checked.found.files, workers), measuring
     with database.writing() as connection:
         row = versions.twin(connection, request.name, draft)
         is_new = row is None

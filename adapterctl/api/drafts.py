@@ -62,6 +62,7 @@ def draft(
         pin, checkpoint = _pin(adapter, claims.base, known, workers)
     if not claims.allow_base_mismatch:
         _require_fit(adapter, checkpoint)
+        _require_same_settings(adapter, pin)
         if recorded and recorded is not pin:
             pin = _in_place_of(pinning.from_folder(recorded, pin, workers), pin, adapter.label)
     training, outline = _training(adapter, claims, pin, checkpoint), summary.outline(adapter)
@@ -132,6 +133,17 @@ def _require_fit(adapter: Adapter, base: Checkpoint | None) -> None:
             f"{adapter.label} does not fit {base.label}.",
             misfits,
             "Give its own base with --base. If it is for a class of your own, pass "
+            "--allow-base-mismatch.",
+        )
+
+
+def _require_same_settings(adapter: Adapter, pin: Pin) -> None:
+    """Some trainers save the config that they ran, with its overrides, beside the adapter."""
+    if "model_type" in adapter.model_config and (found := pin.conflicts(adapter.model_config)):
+        raise RefusedError(
+            f"{adapter.label} was saved with a config.json that differs from {pin.base}'s.",
+            [f"Its {conflict}." for conflict in found],
+            "Give a copy of the base that has those settings with --base, or pass "
             "--allow-base-mismatch.",
         )
 

@@ -157,7 +157,7 @@ def _of_adapter(
     }
     library = "adapter-transformers" if adapter.method == "BOTTLENECK" else "peft"
     named = read_object(found.files[folders.CONFIG]).get("base_model_name_or_path")
-    private = [base.path, named if named and hub.parse(named) is None else None]
+    private = [base.path, named if isinstance(named, str) and hub.parse(named) is None else None]
     card = cards.parse(privacy.prose(cards.text_of(found.files.get(folders.CARD)), private))
     return _Shipment(
         label=adapter.version or f"adapter {draft.digest[:12]}",
@@ -186,15 +186,16 @@ def _of_output(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers
     digests = [
         adapter.digest for adapter in receipt.adapters if addresses.in_use() and adapter.version
     ]
+    withheld = outputs.withheld(folder, receipt)
     return _Shipment(
         label=f"model {receipt.fingerprint[:12]}",
         digest=receipt.fingerprint,
         tag=receipt.fingerprint[:12],
-        files=outputs.parcel(folder, receipt, with_undo, workers),
+        files=outputs.parcel(folder, receipt, withheld, with_undo, workers),
         card=cards.Card(card.without(card.entries.keys() - _INHERITED).entries),
         facts=cards.Facts(library, base.repository, relation, rows),
         versions=[found for d in digests for found in stored.with_digest(d) if found in named],
-        withheld=outputs.withheld(folder, receipt),
+        withheld=withheld,
     )
 
 

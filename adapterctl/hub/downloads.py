@@ -27,6 +27,8 @@ def fetch(tree: Tree, name: str) -> Path:
             )
         if has_hash(path, tree.hashes[name]):
             return path
+    for copy in (path.resolve(), path):  # So that no later command finds it in the cache.
+        copy.unlink(missing_ok=True)
     raise RefusedError(
         f"{name} of {repository} does not have the hash that the Hub gives for it.",
         hint="It was downloaded twice. Check any proxy or mirror on the way.",
@@ -38,7 +40,8 @@ def download(
 ) -> tuple[Path, Repository]:
     """Download the files that ``choose`` picks. Returns their folder and the pinned repository.
 
-    Offline, it answers from the cache, where nothing can be ``checked``.
+    What comes now is checked against its hash; with ``checked``, so is what the cache had.
+    Offline, it answers from the cache, where nothing can be.
     """
     from huggingface_hub import snapshot_download
 
@@ -51,6 +54,8 @@ def download(
         summary = f"{repository} is neither a folder here nor in the Hub's cache."
         raise InputError(summary, [error.summary], error.hint) from error
     wanted = choose(list(tree.hashes), lambda file: fetch(tree, file))
+    earlier = None if checked else snapshot(tree.repository)
+    unchecked = [file for file in wanted if not (earlier and (earlier / file).exists())]
     with explained(repository):
         # By the revision's own name, so that the cache can answer to that name offline.
         patterns = list(map(escape, wanted))
@@ -59,6 +64,6 @@ def download(
         )
     if folder.name != tree.repository.revision:
         raise InputError(f"{repository} moved on while {some(wanted)} came. Run this again.")
-    for file in wanted if checked else ():
+    for file in unchecked:
         fetch(tree, file)
     return folder, tree.repository

@@ -1,14 +1,23 @@
 """Which database a command uses. Nothing here imports SQLAlchemy, which takes a while."""
 
 import os
+import re
 from contextvars import ContextVar
 from pathlib import Path
 
 from adapterctl.errors import UsageError
 from adapterctl.paths import expanded
+from adapterctl.registry.references import check_text
 
 chosen: ContextVar[str | None] = ContextVar("database", default=None)
 """The address of the `Registry` whose ``with`` block is running."""
+
+
+def check(address: str, what: str) -> None:
+    """A URL that lost a slash would be taken for a path, and the team's data would stay here."""
+    check_text(address, what)
+    if re.match(r"\s*[A-Za-z][\w+]+:(?!//)[/\\]|\s+[\w+]+://", address):
+        raise UsageError(f"{what} is neither a path nor a URL.", hint="Start a URL with SCHEME://.")
 
 
 def _shared() -> str | None:

@@ -83,7 +83,8 @@ class Folder:
             target = self._root / _name(sha256 := hasher.hexdigest())
             if not self.is_intact(sha256):
                 sync(partial)
-                partial.chmod(self._root.stat().st_mode & 0o444)
+                if os.name == "posix":  # Windows can neither replace nor delete a read-only file.
+                    partial.chmod(self._root.stat().st_mode & 0o444)
                 self._make(target.parent)
                 partial.replace(target)
         finally:

@@ -144,6 +144,7 @@ class Database:
 
 def _parse(address: str) -> sa.URL:
     """No error here repeats the address, since it may hold a password."""
+    addresses.check(address, "The database's address")
     if "://" not in address and not {"@", "="} & set(address) and address.strip():
         return sa.URL.create("sqlite", database=str(expanded(address).absolute()))
     form = "Write postgresql://USER:PASSWORD@HOST/DATABASE, or the path of an SQLite file."
@@ -157,8 +158,9 @@ def _parse(address: str) -> sa.URL:
         case "sqlite" if url.database and url.database != ":memory:":
             return _parse(str(expanded(url.database).absolute()))
         case "postgresql" | "postgres":
-            if address.count("@") > 1:  # The rest of the password would be taken for a host.
-                raise UsageError("In the database's user and password, write @ as %40.")
+            # The rest of the password would be taken for a host or a database, and printed.
+            if address.count("@") > (url.username is not None):
+                raise UsageError("In the database's address, write @ as %40 and / as %2F.")
             return url.set(drivername="postgresql+psycopg")
     raise UsageError("The registry runs on PostgreSQL, or in an SQLite file.", hint=form)
 

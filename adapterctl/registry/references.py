@@ -69,6 +69,10 @@ def check_tag_key(key: str) -> str:
     return key
 
 
+def is_storable(text: str) -> bool:
+    return len(text) <= _LONGEST_TEXT and not _UNSTORABLE.search(text)
+
+
 def check_text(text: str, what: str) -> str:
     if len(text) > _LONGEST_TEXT:
         raise UsageError(f"{what} has {len(text):,} characters; the limit is {_LONGEST_TEXT:,}.")

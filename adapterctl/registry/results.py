@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from sqlalchemy import ColumnElement, Connection, Table, and_, or_, select
 
 from adapterctl.documents import Json, digest_of
-from adapterctl.registry import rows
+from adapterctl.registry import references, rows
 from adapterctl.registry.rows import VersionRow
 from adapterctl.registry.tables import BASES, METRICS, RESULTS, VERSIONS
 from adapterctl.registry.values import Result
@@ -68,6 +68,10 @@ def put(
 
 
 def put_imported(connection: Connection, row: VersionRow, result: Result) -> None:
+    """A stranger wrote it, so one that can't be stored is passed over."""
+    texts = (result.task, result.source, *result.metrics)
+    if not all(map(references.is_storable, texts)) or not 0 <= (result.items or 0) < 1 << 31:
+        return
     key = digest_of(["imported", row.digest, row.base_key, row.quantisation, result.task])
     imported = Result(result.task, result.metrics, result.items, result.source, imported=True)
     put(connection, key, subject_of(row), imported)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 from sqlalchemy import Connection, select
 
@@ -11,6 +11,7 @@ from adapterctl import cache
 from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
+from adapterctl.registry import addresses
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
 from adapterctl.registry.tables import SETTINGS
@@ -19,11 +20,16 @@ from adapterctl.registry.values import File
 
 def normalise(address: str) -> str:
     """The address as every member of a team can use it."""
+    addresses.check(address, "The store's address")
     address = address.removeprefix("file://")
+    url, _, query = address.partition("?")
+    if not url.rpartition("://")[2].strip():
+        raise UsageError("The store's address names no folder or bucket.")
     if "://" not in address:
         return os.path.realpath(expanded(address))
-    options = dict(parse_qsl(address.partition("?")[2]))
-    if {"@", "#"} & set(address) or options.keys() - {"endpoint_url"}:
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    has_more = options.keys() - {"endpoint_url"} or "?" in unquote(query)
+    if has_more or {"@", "#"} & set(unquote(address)):
         raise UsageError(
             "The store's address is kept in the database, so it may hold no credentials.",
             hint="Its one option is ?endpoint_url=URL. Give credentials in the environment.",

@@ -10,23 +10,32 @@ from typing import Any, Self
 import yaml
 
 from adapterctl.documents import Json, read_document
+from adapterctl.errors import InputError, size
 from adapterctl.registry.values import Result
 
 RESULTS = "model-index"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 _START, _END = "<!-- adapterctl: rewritten by each push -->", "<!-- /adapterctl -->"
-_OURS = re.compile(rf"{_START}.*?{_END}", re.DOTALL)
 _SOURCE = "adapterctl"
+_MOST_BYTES = 2_000_000  # A card with a thousand results has a fifth of this.
+_MOST_DEPTH, _MOST_DIGITS = 30, 100
 
 
-class _WithoutAnchors(yaml.SafeLoader):
-    """A few lines of aliases can stand for gigabytes."""
+class _Bounded(yaml.SafeLoader):
+    """Refuses what would take long to load or to write: aliases can stand for gigabytes."""
+
+    _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError("it uses aliases")
-        return super().compose_node(parent, index)
+        self._depth += 1
+        if self.check_event(yaml.AliasEvent) or self._depth > _MOST_DEPTH:
+            raise yaml.YAMLError
+        node: Any = super().compose_node(parent, index)
+        if node.tag.endswith((":int", ":float")) and len(node.value) > _MOST_DIGITS:
+            raise yaml.YAMLError
+        self._depth -= 1
+        return node
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +47,7 @@ class Card:
     def value(self, key: str) -> Any:
         """None for one that is absent, or can't be read."""
         with suppress(Exception):  # Each of YAML's tags fails in its own way.
-            return yaml.load(self.entries[key], _WithoutAnchors)[key]
+            return yaml.load(self.entries[key], _Bounded)[key]
         return None
 
     def without(self, keys: Collection[str]) -> Self:
@@ -59,11 +68,13 @@ class Facts:
 
 def text_of(path: Path | None) -> str:
     data = read_document(path) if path and path.is_file() else b""
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"{path} is {size(len(data))}; a card's limit is {size(_MOST_BYTES)}.")
     return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
 
 
 def parse(text: str) -> Card:
-    """Metadata that is not a block of YAML keys counts as prose, so no card stops a command."""
+    """Metadata that is not a block of YAML keys counts as prose."""
     found = _FRONT_MATTER.match(text)
     try:
         root = yaml.compose(found[1], yaml.SafeLoader) if found else None
@@ -80,7 +91,8 @@ def parse(text: str) -> Card:
 
 
 def write(card: Card, repository: str, facts: Facts) -> bytes:
-    name, (stated, variants) = repository.rpartition("/")[2], _index(card)
+    name, index = repository.rpartition("/")[2], card.value(RESULTS)
+    stated, variants = _split(index)
     results = [result for result in stated if _part(result, "source").get("name") != _SOURCE]
     results += [_as_stated(result, repository) for result in facts.results]
     ours: Json = {"library_name": facts.library}
@@ -88,23 +100,25 @@ def write(card: Card, repository: str, facts: Facts) -> bytes:
         ours |= {"base_model": facts.base, "base_model_relation": facts.relation}
     if isinstance(tags := card.value("tags"), list):
         ours["tags"] = [tag for tag in tags if not str(tag).startswith("base_model:")]
-    if results != stated:
+    is_unreadable = RESULTS in card.entries and index is None
+    if results != stated and not is_unreadable:  # What can't be read can't be written back.
         ours[RESULTS] = [{"name": name, "results": results}] * bool(results) + variants
     front = card.entries | {
         key: yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True) if value else ""
         for key, value in ours.items()
-        if value != card.value(key)
+        if value != (index if key == RESULTS else card.value(key))
     }
     section = "\n".join([_START, *_section(facts), _END])
-    prose, replaced = _OURS.subn(lambda _: section, card.prose, count=1)
-    if not replaced:
-        prose = f"{prose.rstrip() or '# ' + _plain(name)}\n\n{section}\n"
-    return f"---\n{''.join(front.values())}---\n{prose}".encode()
+    before, start, rest = card.prose.rpartition(_START)
+    _, end, after = rest.partition(_END)
+    if not (start and end):
+        before, after = f"{card.prose.rstrip() or '# ' + _plain(name)}\n\n", "\n"
+    return f"---\n{''.join(front.values())}---\n{before}{section}{after}".encode(errors="replace")
 
 
 def results_in(card: Card) -> list[Result]:
     found: dict[str, Result] = {}
-    for result in _index(card)[0]:
+    for result in _split(card.value(RESULTS))[0]:
         dataset, metrics = _part(result, "dataset"), result.get("metrics")
         parts = [dataset.get("name") or dataset.get("type") or "unnamed"]
         parts += filter(None, (dataset.get("config"), dataset.get("split")))
@@ -121,11 +135,13 @@ def _part(found: Json, name: str) -> Json:
     return part if isinstance(part := found.get(name), dict) else {}
 
 
-def _index(card: Card) -> tuple[list[Json], list[Any]]:
-    """The results that it states of its first model, and its entries for any others."""
-    match card.value(RESULTS):
+def _split(index: Any) -> tuple[list[Json], list[Any]]:
+    """The results that a card states of its first model, and its entries for any others."""
+    match index:
         case [{"results": list(results)}, *others]:
             return [result for result in results if isinstance(result, dict)], others
+        case list(others):
+            return [], others
     return [], []
 
 

@@ -57,16 +57,17 @@ def _own_code(folder: Path, names: list[str]) -> set[str]:
     while wanted:
         if (name := f"{wanted.pop()}.py") in names and name not in found:
             found.add(name)
-            source = (folder / name).read_text(errors="replace")
+            source = (folder / name).read_text("utf-8", errors="replace")
             wanted += re.findall(r"^\s*from \.(?: import )?(\w+)", source, re.MULTILINE)
     return found
 
 
-def parcel(folder: Path, receipt: Receipt, with_undo: bool, workers: Workers) -> parcels.Files:
-    """With a receipt of what is sent, so that a download of it passes `verify`."""
+def parcel(
+    folder: Path, receipt: Receipt, private: list[str], with_undo: bool, workers: Workers
+) -> parcels.Files:
+    """All but the ``private`` files, with a receipt that a download of them matches."""
     if with_undo and receipt.restores is None:
         raise InputError(f"{folder} has no undo data to push.")
-    private = withheld(folder, receipt)
     left_out = {*_THE_HUBS_OWN, *private, *(() if with_undo else receipt.records)}
     receipt = replace(
         receipt,
@@ -97,7 +98,7 @@ def _require_clean_undo(folder: Path, private: list[str]) -> None:
         if name in private or PurePosixPath(name).is_relative_to(files.RECORDS):
             leaking.append(name)
         elif parcels.may_hold_paths(name):
-            data = b"".join(chunk.tobytes() for chunk in restorer.file(name))
+            data = b"".join(chunk.tobytes() for chunk in restorer.files[name].chunks())
             leaking += [name] * (parcels.clean_bytes(name, data) != data)
     if leaking:
         raise RefusedError(

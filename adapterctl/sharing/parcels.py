@@ -75,12 +75,13 @@ def require_clean(name: str, settings: Json) -> None:
 
 def stale(parcel: Files, remote: list[str], repository: str) -> list[str]:
     """The remote files of an earlier push that a loader would mix with this one's."""
-    is_adapter = folders.CONFIG in parcel
-    holds_model = any(map(_MODEL_WEIGHTS.fullmatch, remote))
-    if holds_model if is_adapter else folders.CONFIG in remote:
-        held = "a whole model" if is_adapter else "an adapter"
+    has_model, holds_model = (any(map(_MODEL_WEIGHTS.fullmatch, n)) for n in (parcel, remote))
+    if (holds_model and not has_model) or (
+        folders.CONFIG in remote and folders.CONFIG not in parcel
+    ):
         raise RefusedError(
-            f"{repository} holds {held}, and loaders would mix the two.",
+            f"{repository} holds {'a whole model' if holds_model else 'an adapter'}, which this "
+            "would delete or be mixed with.",
             hint="Push to another repository.",
         )
     return [

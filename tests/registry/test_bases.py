@@ -122,6 +122,17 @@ def test_a_config_counts_only_where_it_changes_behaviour(
             adapterctl.inspect("support", base=tmp_path / "other")
 
 
+def test_settings_that_training_overrode_must_be_the_bases(own, trained, matrices):
+    stretched = {"rope_scaling": {"type": "yarn", "factor": 4}}
+    edit_json(
+        shutil.copy2(matrices.folder / "config.json", trained(1) / "config.json"), **stretched
+    )
+    with pytest.raises(RefusedError, match="rope_type is yarn, not default"):
+        own.add(trained(1), "support")
+    edit_json(matrices.folder / "config.json", **stretched)
+    assert own.add(trained(1), "support").base_config.items() >= stretched.items()
+
+
 def move_the_template_into_the_settings(folder):
     template = (folder / "chat_template.jinja").read_text().replace("\n", "\r\n")
     edit_json(folder / "tokenizer_config.json", chat_template=template, name_or_path="other")

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.files import edit_json, run_cli
+from tests.support import forking
+from tests.support.files import edit_json
 
 
 @pytest.fixture
@@ -14,8 +15,14 @@ def trained(llama, tmp_path):
     return found
 
 
+@pytest.fixture(scope="session")
+def run_cli():
+    with forking.commands() as run:
+        yield run
+
+
 @pytest.fixture
-def cli(hub):
+def cli(hub, run_cli):
     """Run a command, and return its JSON. With ``fails``, expect that code and return its error."""
 
     def run(*arguments, env=(), fails=0):

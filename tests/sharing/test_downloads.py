@@ -1,10 +1,12 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 from adapterctl.hub import has_hash
-from tests.support.files import ROOT, WEIGHTS, contents, edit_tensors, read_json
+from tests.support.files import ROOT, WEIGHTS, contents, edit_json, edit_tensors, read_json
 from tests.support.hub import RefusalError
+from tests.support.language import save_tokenizer
 from tests.support.zoo import Tiny
 
 
@@ -70,11 +72,48 @@ def test_add_pins_a_hub_base_without_its_weights(hub, cli, llama, trained, tmp_p
     assert "1 of 20 tensors differ: model.norm.weight" in error
 
 
-def test_a_download_with_other_hashes_gives_no_fingerprint(hub, cli, trained, out):
-    cli("add", trained.folder, "support")
+def test_the_revision_that_an_adapter_records_is_the_one_pinned(hub, cli, llama, trained):
+    hub.repos["org/base"].tags["old"] = commit = hub.repos["org/base"].head
+    hub.publish("org/base", llama.folder)
+    edit_json(trained.folder / "adapter_config.json", revision="old")
+    assert (
+        cli("add", trained.folder, "a")["base"]["revision"] == commit != hub.repos["org/base"].head
+    )
+
+
+def test_a_base_that_arrives_with_wrong_bytes_is_neither_used_nor_kept(
+    hub, cli, llama, trained, out
+):
     hub.corrupt.add("model.safetensors")
+    assert "does not have the hash" in cli("merge", trained.folder, "-o", out, fails=3)
+    hub.corrupt.clear()
+    cli("merge", trained.folder, "-o", out)
+    llama.assert_behaves_like(out, trained)
+
+
+def test_a_cached_base_with_other_hashes_gives_no_fingerprint(hub, cli, trained, out):
+    cli("add", trained.folder, "support")
+    cli("inspect", trained.folder, "--base", "org/base")
+    (cached,) = Path(hub.env["HF_HUB_CACHE"]).glob("*/snapshots/*/model.safetensors")
+    data = (blob := cached.resolve()).read_bytes()
+    blob.unlink()
+    blob.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     assert "does not have the Hub's hashes" in cli("merge", "support", "-o", out, fails=3)
     assert cli("show", "support")["base"]["fingerprint"] is None
+
+
+def test_a_hub_bases_tokenizer_is_pinned_and_travels_with_a_push(
+    hub, cli, llama, trained, elsewhere, tmp_path
+):
+    save_tokenizer(base := shutil.copytree(llama.folder, tmp_path / "base"))
+    hub.publish("org/base", base)
+    cli("push", trained.folder, "org/tuned")
+    cli("pull", "org/tuned", env=elsewhere)
+    cli("inspect", "tuned", "--base", base, env=elsewhere)
+    save_tokenizer(base, chat="{{ messages }}")
+    assert "chat template differs" in cli(
+        "inspect", "tuned", "--base", base, env=elsewhere, fails=3
+    )
 
 
 def test_a_local_copy_with_the_pinned_hashes_saves_the_download(hub, cli, llama, trained, tmp_path):

@@ -214,6 +214,8 @@ def test_a_merged_folder_goes_without_its_undo_unless_asked(
     adapterctl.unmerge(download(repo, tmp_path / "whole"), tmp_path / "back")
     assert contents(tmp_path / "back", records=False) == contents(llama.folder)
     assert "holds a whole model" in cli("push", trained.folder, "org/merged", fails=3)
+    cli("export", "vllm", trained.folder, "-o", tmp_path / "bundle")
+    assert "holds a whole model" in cli("push", tmp_path / "bundle", "org/merged", fails=3)
     edit_json(out / "config.json", edited=True)
     assert "config.json has changed" in cli("push", out, "org/merged", fails=3)
 

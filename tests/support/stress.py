@@ -4,23 +4,39 @@ python -m tests.support.stress crowd|kill|fill ADAPTERS...
 """
 
 import errno
+import functools
+import gc
 import itertools
 import json
 import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 from contextlib import suppress
 
+import botocore.loaders
+import botocore.session
 import s3fs
 import sqlalchemy as sa
 
 import adapterctl
-import adapterctl.api.add  # Once, and not in every child.
-import adapterctl.registry.upkeep
 
 FORK = multiprocessing.get_context("fork")
 WRITERS = 16
+
+
+def warm_up(adapter):
+    """Do once what every child would: import, and read the description of S3's API."""
+    with tempfile.TemporaryDirectory() as folder:
+        registry = adapterctl.Registry(f"{folder}/registry.db")
+        registry.add(adapter, "first")
+        registry.gc()
+    sa.create_engine("postgresql+psycopg://")
+    files = botocore.loaders.JSONFileLoader
+    files.load_file = staticmethod(functools.cache(files().load_file))
+    botocore.session.Session().create_client("s3", aws_access_key_id="a", aws_secret_access_key="b")
+    gc.disable()
 
 
 def start(function, *arguments):
@@ -141,5 +157,6 @@ def fill_the_disk():
 
 if __name__ == "__main__":
     mode, *folders = sys.argv[1:]
+    warm_up(folders[0])
     harms = {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "fill": fill_the_disk}
     print(json.dumps(crowd(folders) if mode == "crowd" else interrupt(folders, harms[mode])))
