@@ -3,27 +3,33 @@
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, select
 
 from adapterctl import cache
 from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
+from adapterctl.registry import addresses
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
-from adapterctl.registry.tables import SettingRow
+from adapterctl.registry.tables import SETTINGS
 from adapterctl.registry.values import File
 
 
 def normalise(address: str) -> str:
     """The address as every member of a team can use it."""
+    addresses.check(address, "The store's address")
     address = address.removeprefix("file://")
+    url, _, query = address.partition("?")
+    if not url.rpartition("://")[2].strip():
+        raise UsageError("The store's address names no folder or bucket.")
     if "://" not in address:
         return os.path.realpath(expanded(address))
-    options = dict(parse_qsl(address.partition("?")[2]))
-    if {"@", "#"} & set(address) or options.keys() - {"endpoint_url"}:
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    has_more = options.keys() - {"endpoint_url"} or "?" in unquote(query)
+    if has_more or {"@", "#"} & set(unquote(address)):
         raise UsageError(
             "The store's address is kept in the database, so it may hold no credentials.",
             hint="Its one option is ?endpoint_url=URL. Give credentials in the environment.",
@@ -67,9 +73,12 @@ class Store:
         stored = workers.map(self.blobs.put, sources.values())
         return [File(name, *blob) for name, blob in zip(sources, stored, strict=True)]
 
-    def confirm(self, session: Session, files: Iterable[File], sources: Mapping[str, Path]) -> None:
+    def confirm(
+        self, connection: Connection, files: Iterable[File], sources: Mapping[str, Path]
+    ) -> None:
         """Call under the writers' lock. Until then, `gc` may take a blob that no row names."""
-        if session.get_one(SettingRow, "store").value != ("" if self._is_own else self.address):
+        current = connection.scalar(select(SETTINGS.c.value).filter_by(key="store"))
+        if current != ("" if self._is_own else self.address):
             raise InputError("The registry's store has just been moved. Run this again.")
         for file in files:
             blob = (file.sha256, file.size)
