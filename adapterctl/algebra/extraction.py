@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from adapterctl.adapters.entries import is_saved_module
 from adapterctl.adapters.keys import prefixes
@@ -25,7 +24,6 @@ _TASKS = {
     "ForQuestionAnswering": "QUESTION_ANS",
 }
 _FACTORED = ("linear", "transposed", "experts", "transposed experts")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def role_fields(model: Checkpoint) -> Json:
@@ -40,7 +38,7 @@ def role_fields(model: Checkpoint) -> Json:
 def layouts(model: Checkpoint, base: Checkpoint, role: Role, trust: bool) -> tuple[Layout, Layout]:
     """Of the model and of its base, both in the model's class."""
     unshared = model.tensors.keys() ^ base.tensors.keys()
-    own, other = (_completed(layout_of(found, role, unshared, trust)) for found in (model, base))
+    own, other = (layout_of(found, role, unshared, trust) for found in (model, base))
     if own.architecture is None:
         raise InputError(
             f"transformers does not know the architecture of {model.label}, so there is no "
@@ -53,15 +51,6 @@ def layouts(model: Checkpoint, base: Checkpoint, role: Role, trust: bool) -> tup
             f"one is a {own.architecture}, the other a {other.architecture}."
         )
     return own, other
-
-
-def _completed(layout: Layout) -> Layout:
-    """A layout that was read from the headers says nothing of the vocabulary, or of its tie."""
-    if layout.embedding or not {_EMBEDDING, _HEAD} <= layout.parameters.keys():
-        return layout
-    sized = {n: replace(layout.parameters[n], sized_by="vocabulary") for n in (_EMBEDDING, _HEAD)}
-    ties = {} if _HEAD in layout.places else {_HEAD: _EMBEDDING}
-    return replace(layout, parameters=layout.parameters | sized, ties=ties, embedding=_EMBEDDING)
 
 
 def extract(

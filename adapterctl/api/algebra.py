@@ -226,10 +226,9 @@ def _unquantised(location: Location) -> Checkpoint:
 
 
 def _config_changes(model: Checkpoint, base: Checkpoint, allowed: bool) -> list[str]:
-    from adapterctl.registry.bases import Pin
-    from adapterctl.registry.values import Base
+    from adapterctl.registry.bases import conflicts
 
-    found = [f"Its {change}." for change in Pin("", Base(), base.config).conflicts(model.config)]
+    found = [f"Its {change}." for change in conflicts(base.config, model.config)]
     if found and not allowed:
         raise RefusedError(
             f"{model.label} has other settings than {base.label}, and no adapter can hold those.",

@@ -23,7 +23,7 @@ from adapterctl.merging.contributions import Ingredient
 from adapterctl.outputs.staging import Stage
 from adapterctl.parallel import Job, Progress, Result, Workers
 
-_MOST_STENCILS = 32  # Bounds the memory of a bundle in which no two adapters are alike.
+_MOST_STENCILS = 128  # Each holds an adapter's header.
 
 
 class Inline(Workers):
@@ -58,6 +58,7 @@ class Bundler:
     def __init__(self, preparer: Preparer, stage: Stage, base_fields: Json) -> None:
         self._preparer, self._stage, self._base_fields = preparer, stage, base_fields
         self._stencils: dict[str | None, tuple[Stencil, Adapter, _Form]] = {}
+        self._seen: set[str | None] = set()
         self._abandoned: list[str] = []
 
     def write(
@@ -126,7 +127,10 @@ class Bundler:
         for name, content in clean.files().items():
             self._stage.put(f"{draft}/{name}", content)
         form = _Form(clean.config, clean.dtype, [*adapter.repairs, *binding.repairs])
-        wanted = shape and len(self._stencils) < _MOST_STENCILS
+        # Past the first, a shape must recur: one-offs would crowd out those that do.
+        recurs = shape in self._seen or not self._seen
+        self._seen.add(shape)
+        wanted = shape and recurs and len(self._stencils) < _MOST_STENCILS
         if wanted and (learnt := Stencil.learn(found.files[found.weights], clean)):
             self._stencils[shape] = (learnt, _emptied(saved), form)
         return self._checked(candidate, ingredient, draft, form)

@@ -10,6 +10,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import Json, read_document
 from adapterctl.errors import InputError, some
 from adapterctl.merging.companions import Files, added_tokens, document, output_files
+from adapterctl.merging.configs import text_section
 
 GENERATION = "generation_config.json"
 _SETTINGS = folders.TOKENIZER_SETTINGS[0]
@@ -74,7 +75,8 @@ def stopping_at(base: Checkpoint, stops: Collection[int]) -> Json:
 
 
 def _stops(base: Checkpoint, files: Files) -> list[int]:
-    found = document(files, GENERATION).get("eos_token_id", base.config.get("eos_token_id"))
+    settings = text_section(base.config) | base.config | document(files, GENERATION)
+    found = settings.get("eos_token_id")
     return [n for n in (found if isinstance(found, list) else [found]) if type(n) is int]
 
 

@@ -33,6 +33,19 @@ def test_truncation_meets_eckart_and_young(outputs, inputs, rank, wanted, decay,
     assert fit.lost**0.5 == least
 
 
+@pytest.mark.parametrize("nearness", [1e-1, 1e-2, 1e-4, 0])
+def test_the_difference_of_two_near_adapters_keeps_its_precision(nearness):
+    random = np.random.default_rng(0)
+    up, down, step = (
+        random.normal(size=shape).astype("f4") for shape in ((60, 6), (6, 50), (60, 6))
+    )
+    ups, downs = np.hstack([up + np.float32(nearness) * step, -up]), np.vstack([down, down])
+    fit = truncate(LowRank(downs, ups, 1), Budget(6))
+    wanted = ups.astype("f8") @ downs
+    missed = np.linalg.norm(fit.update.up.astype("f8") @ fit.update.down - wanted)
+    assert missed < 1e-6 * np.linalg.norm(wanted) + 1e-10
+
+
 def test_an_energy_gives_each_module_the_least_rank_that_keeps_it(llama, tmp_path, out):
     def fade(tensors):
         for number, key in enumerate(key for key in tensors if "lora_B" in key):

@@ -153,6 +153,15 @@ def test_a_stencil_gives_the_bytes_and_digest_of_the_long_way(
     assert adapterctl.verify(out, quick=True).passed
 
 
+def test_a_shape_gets_a_stencil_once_it_recurs(llama, fleet, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("adapterctl.api.bundling._MOST_STENCILS", 2)
+    followed, follow = [], Stencil.follow
+    monkeypatch.setattr(Stencil, "follow", lambda *given: followed.append(1) or follow(*given))
+    odd = [llama.train(tmp_path / f"r{rank}", r=rank).folder for rank in (1, 2)]
+    adapterctl.export_vllm([*odd, *fleet], out, threads=1)
+    assert len(followed) == 1
+
+
 def test_broken_values_are_found_in_an_adapter_that_a_stencil_fits(fleet, out):
     edit_tensors(fleet[1] / WEIGHTS, lambda found: found[max(found)].fill_(torch.nan))
     edit_tensors(

@@ -63,7 +63,7 @@ def test_a_bundle_is_served_proved_and_replaced(subtests, tmp_path, monkeypatch)
         ) as url,
         httpx2.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {KEY}"}) as client,
     ):
-        client.timeout = 120
+        client.timeout = 600  # With a cold cache, the first request compiles kernels.
         names = {name: made.names[0] for name, made in zip(trained, export.adapters, strict=True)}
         live = Live(url, client, base, bundle, trained, names, resolved, tmp_path)
         for check in (matches_peft, stops, fits_the_resolver, finds_swapped_and_dead, deploys):
