@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapters import experts, naming
+from adapterctl.adapters import completeness, experts, naming
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.adapters.entries import unnested
 from adapterctl.adapters.updates import (
     Entry,
     Gain,
@@ -46,9 +47,7 @@ class Binding:
     resized: dict[str, int] = field(default_factory=dict)  # The vocabulary, or the label count.
     repairs: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    obstacles: list[str] = field(
-        default_factory=list
-    )  # Those of them that are no sign of a misfit.
+    obstacles: list[str] = field(default_factory=list)  # The problems that show no misfit.
 
     def parameter(self, name: str) -> Parameter:
         """A parameter, in the shape that it had in training."""
@@ -74,7 +73,7 @@ def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: 
     layout = layout_of(base, leader.role, names, trust_remote_code)
 
     def fits(layout: Layout) -> bool:
-        return not any(_places(Binding(adapter, layout, []))[1] for adapter in adapters)
+        return not any(_places(adapter, layout)[1] for adapter in adapters)
 
     if leader.role.model_class or layout.architecture is None or fits(layout):
         return layout
@@ -94,8 +93,9 @@ def shared_layout(base: Checkpoint, adapters: list[Adapter], trust_remote_code: 
 
 
 def bind(adapter: Adapter, layout: Layout) -> Binding:
-    binding = Binding(adapter, layout, [])
-    places, _ = _places(binding)
+    places, strangers = _places(adapter, layout)
+    binding = Binding(adapter, layout, [], repairs=list(_respelt(places)))
+    binding.problems.extend(_unplaced(strangers, layout))
     for entry in adapter.entries:
         if isinstance(entry.update, Replacement) and (place := places.get(entry.target)):
             parameter, shape = layout.parameters[place.parameter], entry.update.tensor.shape
@@ -115,12 +115,13 @@ def bind(adapter: Adapter, layout: Layout) -> Binding:
         for (place, _), n in doubled.items()
         if n > 1
     )
+    if adapter.entries and not (adapter.problems or binding.problems):
+        binding.problems.extend(completeness.problems(adapter, layout, places))
     return binding
 
 
-def _places(binding: Binding) -> tuple[dict[str, Place], bool]:
-    """Each target's place, and whether any has none. Notes the problems and repairs."""
-    adapter, layout = binding.adapter, binding.layout
+def _places(adapter: Adapter, layout: Layout) -> tuple[dict[str, Place], dict[str, list[str]]]:
+    """The targets that have a place; and the others, each with the names that it could mean."""
     targeted = defaultdict(list)  # By module, in the order that PEFT wraps them.
     for name in layout.parameters if adapter.config.get("target_parameters") else ():
         if experts.targeted(adapter.config, name):
@@ -129,32 +130,34 @@ def _places(binding: Binding) -> tuple[dict[str, Place], bool]:
     def resolve(target: str) -> Place | None:
         if not target.endswith(".*"):
             return layout.place(target)
-        names = targeted[target.removesuffix(".*").replace(".base_layer", "")]
-        depth = target.count(".base_layer")
-        return Place(names[-1 - depth]) if depth < len(names) else None
+        module, depth = unnested(target.removesuffix(".*"))
+        return Place(targeted[module][-1 - depth]) if depth < len(targeted[module]) else None
 
     found = {entry.target: resolve(entry.target) for entry in adapter.entries}
     strangers = [target for target, place in found.items() if place is None]
-    known = [*layout.parameters, *layout.places]
-    ways = naming.shift(strangers, known, resolve) if strangers else []
+    ways = naming.shift(strangers, layout.names, resolve) if strangers else []
     if len(ways) == 1:
         found |= {target: resolve(moved) for target, moved in ways[0].items()}
-    elif ways:
-        options = " or ".join(way[strangers[0]] for way in ways)
-        binding.problems.append(f"{strangers[0]} is not in the base, and could mean {options}.")
-    else:
-        binding.problems.extend(
-            f"{target} is not in the base." + (naming.nearest(target, known) if n < _HINTED else "")
-            for n, target in enumerate(strangers)
-        )
     places = {target: place for target, place in found.items() if place}
-    renamed = [t for t, place in places.items() if place.is_whole and t != place.parameter]
+    return places, {t: [way[t] for way in ways] for t in strangers if t not in places}
+
+
+def _unplaced(strangers: dict[str, list[str]], layout: Layout) -> Iterator[str]:
+    for number, (target, meanings) in enumerate(strangers.items()):
+        if meanings:
+            yield f"{target} is not in the base, and could mean {' or '.join(meanings)}."
+            return
+        hint = naming.nearest(target, layout.names) if number < _HINTED else ""
+        yield f"{target} is not in the base.{hint}"
+
+
+def _respelt(places: dict[str, Place]) -> Iterator[str]:
+    renamed = [t for t, place in places.items() if t != place.parameter and place.is_whole]
     if renamed := [target for target in renamed if not target.endswith(".*")]:
-        binding.repairs.append(
+        yield (
             f"Matched {len(renamed)} tensor names that the model spells differently, "
             f"such as {renamed[0]} to {places[renamed[0]].parameter}."
         )
-    return places, len(places) < len(found)
 
 
 def _bind_entry(binding: Binding, entry: Entry, place: Place) -> Iterator[Bound]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from adapterctl.adapters import keys, methods, settings
+from adapterctl.adapters.patterns import Names
 from adapterctl.adapters.updates import (
     Entry,
     Gain,
@@ -14,6 +15,7 @@ from adapterctl.adapters.updates import (
     OnParameter,
     Replacement,
     Rows,
+    Scaling,
     Shift,
     ThroughPeft,
 )
@@ -42,6 +44,7 @@ class _FaultError(Exception):
 def parse(config: Json, tensors: dict[str, Tensor]) -> tuple[list[Entry], list[str]]:
     """The updates, and the problems with the tensors that make none."""
     own = config["peft_type"] in methods.OWN
+    targets, scaling = Names(config.get("target_modules")), settings.scaling(config)
     entries, problems = [], []
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
@@ -51,7 +54,7 @@ def parse(config: Json, tensors: dict[str, Tensor]) -> tuple[list[Entry], list[s
             modules[found["module"]][found["part"]] = tensor
         elif found := BASE_KEY.fullmatch(key):
             entries.append(Entry(f"{found['module']}.{found['leaf']}", Replacement(tensor, False)))
-        elif not own and (module := _targeted_prefix(config, key)):
+        elif not own and (module := _targeted_prefix(config, targets, key)):
             modules[module][key] = tensor
         elif own or not key.startswith("base_model."):  # Those are shared by all modules.
             entries.append(Entry(key, Replacement(tensor, is_saved_module(config, key))))
@@ -59,8 +62,12 @@ def parse(config: Json, tensors: dict[str, Tensor]) -> tuple[list[Entry], list[s
         if not own:
             entries.append(Entry(f"{module}.weight", ThroughPeft(tuple(parts))))
             continue
+        on_parameter = bool(config.get("target_parameters")) and module not in targets
         try:
-            entries += _module_entries(config, module, parts)
+            entries += _low_rank(config, scaling, module, parts, on_parameter)
+            entries += [*_gain(module, parts), *_rows(config, module, parts)]
+            if parts:
+                raise _FaultError(f"unknown tensor {', '.join(parts)}")
         except _FaultError as fault:
             problems.append(f"{module}: {fault}.")
     return entries, problems
@@ -72,31 +79,20 @@ def is_saved_module(config: Json, key: str) -> bool:
     return any(f"{name}." in key for name in names)
 
 
-def is_targeted(config: Json, module: str) -> bool:
-    targets = config.get("target_modules") or ()
-    if isinstance(targets, str):
-        return re.fullmatch(targets, module) is not None
-    return any(module == target or module.endswith(f".{target}") for target in targets)
+def unnested(module: str) -> tuple[str, int]:
+    """The module's own name, and how many of PEFT's wrappers a key goes through to reach it."""
+    return module.replace(BASE_LAYER, ""), module.count(BASE_LAYER)
 
 
-def _targeted_prefix(config: Json, key: str) -> str | None:
-    module = next((prefix for prefix in keys.prefixes(key) if is_targeted(config, prefix)), None)
+def _targeted_prefix(config: Json, targets: Names, key: str) -> str | None:
+    module = next((prefix for prefix in keys.prefixes(key) if prefix in targets), None)
     plain = key in (f"{module}.weight", f"{module}.bias")
     return None if plain or is_saved_module(config, key) else module
 
 
-def _module_entries(config: Json, module: str, parts: dict[str, Tensor]) -> list[Entry]:
-    entries = [
-        *_low_rank(config, module, parts),
-        *_gain(module, parts),
-        *_rows(config, module, parts),
-    ]
-    if parts:
-        raise _FaultError(f"unknown tensor {', '.join(parts)}")
-    return entries
-
-
-def _low_rank(config: Json, module: str, parts: dict[str, Tensor]) -> Iterator[Entry]:
+def _low_rank(
+    config: Json, scaling: Scaling, module: str, parts: dict[str, Tensor], on_parameter: bool
+) -> Iterator[Entry]:
     pair = next((pair for pair in _PAIRS if pair[0] in parts or pair[1] in parts), None)
     if pair is None:
         return
@@ -112,11 +108,8 @@ def _low_rank(config: Json, module: str, parts: dict[str, Tensor]) -> Iterator[E
         yield _adaptive(config, module, down, up, parts)
         return
     down, up = down.reshape(len(down), -1), up.reshape(len(up), -1)
-    scaling = settings.scaling(config)
-    if config.get("target_parameters") and not is_targeted(config, module):
-        bare = re.sub(rf"({re.escape(BASE_LAYER)})+$", "", module)
-        depth = (len(module) - len(bare)) // len(BASE_LAYER)
-        yield Entry(f"{module}.*", OnParameter(down, up, bare, depth, scaling))
+    if on_parameter:
+        yield Entry(f"{module}.*", OnParameter(down, up, *unnested(module), scaling))
         return
     if len(down) != (rank := scaling.rank_of(module)):
         raise _FaultError(f"its rank is {len(down)}, but the config says {rank}")
@@ -146,7 +139,7 @@ def _optional(
 def _adaptive(
     config: Json, module: str, down: np.ndarray, up: np.ndarray, parts: dict[str, Tensor]
 ) -> Entry:
-    if "lora_E" not in parts or parts["lora_E"].shape != (len(down), 1) or down.ndim != 2:
+    if "lora_E" not in parts or parts["lora_E"].shape != (len(down), 1) or down.ndim + up.ndim != 4:
         raise _FaultError(f"has no lora_E of shape {[len(down), 1]}")
     # AdaLoRA divides by the rank that it started with, however much was pruned since.
     start, alpha = settings.setting(config, "init_r"), settings.setting(config, "lora_alpha")

@@ -53,7 +53,7 @@ def repair(saved: Collection[str]) -> Repaired:
     names: Counter[str] = Counter()
     for original in saved:
         key = original
-        for wrapper, pattern in _WRAPPERS.items():
+        for wrapper, pattern in _WRAPPERS.items() if "module." in key or "_orig" in key else ():
             key, removed = pattern.subn("", key)
             wrappers[wrapper] += bool(removed)
         if _is_second_copy(original, saved) or _is_frozen_and_packed(original, saved):

@@ -1,13 +1,14 @@
 """Read an adapter, repairing what can be repaired and noting what is wrong."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from blake3 import blake3
 
 from adapterctl import privacy
-from adapterctl.adapters import checks, entries, folders, keys, mlx, provenance, settings
+from adapterctl.adapters import checks, entries, folders, keys, mlx, patterns, provenance, settings
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.updates import Entry
 from adapterctl.checkpoints import files
@@ -17,6 +18,9 @@ from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import Json, digest_of, read_document, read_object
 from adapterctl.errors import InputError
 from adapterctl.parallel import Workers
+
+_MOST_JOBS = 128
+_Loaded = tuple[Tensor, str, str | None]  # With its digest, and what is wrong with it.
 
 
 def read_adapter(reference: Location, workers: Workers, ignored: Collection[str] = ()) -> Adapter:
@@ -82,6 +86,17 @@ def _digest(config: Json, of_tensors: str, companions: dict[str, bytes]) -> str:
     return digest_of([settings.identity(privacy.without_paths(config)), of_tensors, texts])
 
 
+def _load(saved: dict[str, Tensor], names: list[str], workers: Workers) -> Iterator[_Loaded]:
+    def load(name: str) -> _Loaded:
+        tensor = saved[name].in_memory()
+        return tensor, tensor.digest(), checks.of_tensor(name, tensor)
+
+    # Handing a job to a thread costs more than reading one expert's factor.
+    step = len(names) // _MOST_JOBS + 1
+    batches = (names[start : start + step] for start in range(0, len(names), step))
+    return chain.from_iterable(workers.map(lambda batch: [*map(load, batch)], batches))
+
+
 def assemble(
     label: str,
     config: Json,
@@ -89,17 +104,12 @@ def assemble(
     companions: dict[str, bytes],
     workers: Workers,
 ) -> Adapter:
-    def load(key: str) -> tuple[Tensor, str, str | None]:
-        tensor = saved[key].in_memory()
-        return tensor, tensor.digest(), checks.of_tensor(key, tensor)
-
     method = config["peft_type"]
     repaired = keys.repair(saved)
+    patterns.refuse_endless(config, repaired.keys.values(), label)
     tensors, digests, problems = {}, {}, list(repaired.problems)
-    for key, (tensor, digest, fault) in zip(
-        repaired.keys, workers.map(load, repaired.keys), strict=True
-    ):
-        name = repaired.keys[key]
+    loaded = _load(saved, list(repaired.keys), workers)
+    for name, (tensor, digest, fault) in zip(repaired.keys.values(), loaded, strict=True):
         tensors[name], digests[name] = tensor, digest
         problems += filter(None, [fault])
     tensors = dict(sorted(tensors.items()))

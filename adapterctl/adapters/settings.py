@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from adapterctl.adapters import methods
+from adapterctl.adapters import methods, patterns
 from adapterctl.adapters.updates import Scaling
 from adapterctl.documents import Json
 from adapterctl.errors import InputError
@@ -75,14 +75,17 @@ def _is_list(value: Any, kind: type) -> bool:
 
 def _is_regex(value: Any) -> bool:
     try:
-        re.compile(f"(.*)({value})")
-    except (re.error, RecursionError, OverflowError):
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError, TypeError):
         return False
-    return isinstance(value, str)
+    return True
 
 
 def _is_patterns(value: Any, check: Callable[[Any], bool]) -> bool:
-    return isinstance(value, dict) and all(_is_regex(k) and check(v) for k, v in value.items())
+    return isinstance(value, dict) and all(
+        check(given) and (patterns.is_literal(key) or _is_regex(patterns.at_end(key)))
+        for key, given in value.items()
+    )
 
 
 def _is_indices(value: Any) -> bool:
@@ -90,7 +93,7 @@ def _is_indices(value: Any) -> bool:
 
 
 _Rule = tuple[Callable[[Any], bool], str]
-_TEXT: _Rule = (lambda value: isinstance(value, str), "text")
+_TEXT: _Rule = (lambda value: isinstance(value, str) and "\0" not in value, "text")
 _FLAG: _Rule = (lambda value: isinstance(value, bool), "true or false")
 _NAMES: _Rule = (lambda value: _is_list(value, str), "a list of names")
 _RANK: _Rule = (_is_rank, "a positive whole number")
@@ -103,7 +106,11 @@ _COMMON_RULES: dict[str, _Rule] = {
         "an object that names a class",
     ),
     "modules_to_save": _NAMES,
-    "target_modules": (lambda v: _is_list(v, str) or _is_regex(v), "names or a regular expression"),
+    **dict.fromkeys(
+        ("target_modules", "exclude_modules"),
+        (lambda value: _is_list(value, str) or _is_regex(value), "names or a regular expression"),
+    ),
+    "layers_to_transform": (lambda v: type(v) is int or _is_list(v, int), "the numbers of layers"),
 }
 _OWN_RULES: dict[str, _Rule] = {
     **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying"), _FLAG),
@@ -126,7 +133,9 @@ def validate(config: Json, where: str) -> None:
             hint="Save the adapter again with the PEFT model's save_pretrained.",
         )
     rules = _COMMON_RULES | (_OWN_RULES if method in methods.OWN else {})
-    rules |= {"rank_pattern": _RANK_PATTERN} if method == "LORA" else {}
+    rules |= (
+        {"rank_pattern": _RANK_PATTERN} if method in methods.OWN and method != "ADALORA" else {}
+    )
     problems = [
         f"{name} must be {wanted}, not {str(config[name])[:60]!r}."
         for name, (check, wanted) in rules.items()

@@ -1,18 +1,17 @@
 """What an adapter does to one weight, with PEFT's settings already resolved."""
 
 import math
-import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from adapterctl.adapters.patterns import Patterns
 from adapterctl.checkpoints.tensors import Float32Array, Tensor
 
-_LITERAL = re.compile(r"[\w.]+")
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scaling:
     """LoRA's rank and alpha, which may differ by module."""
 
@@ -22,27 +21,23 @@ class Scaling:
     alpha_pattern: dict[str, float] = field(default_factory=dict)
     stabilised: bool = False  # rsLoRA
 
+    @cached_property
+    def _ranks(self) -> Patterns:
+        return Patterns(self.rank_pattern)
+
+    @cached_property
+    def _alphas(self) -> Patterns:
+        return Patterns(self.alpha_pattern)
+
     def rank_of(self, module: str) -> int:
-        return int(_look_up(self.rank_pattern, module, self.rank))
+        return int(self._ranks.get(module, self.rank))
 
     def alpha_of(self, module: str) -> float:
-        return _look_up(self.alpha_pattern, module, self.alpha)
+        return self._alphas.get(module, self.alpha)
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
         return self.alpha_of(module) / (math.sqrt(rank) if self.stabilised else rank)
-
-
-def _look_up(patterns: dict[str, int] | dict[str, float], module: str, default: float) -> float:
-    """The first pattern that reaches the name's end, from its start or from after a dot."""
-    starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
-    for pattern, value in patterns.items():
-        # Most patterns are literal names, and hundreds of them would overrun re's own cache.
-        if _LITERAL.fullmatch(pattern) and not any(len(module) - s == len(pattern) for s in starts):
-            continue
-        if re.match(rf"(.*\.)?({pattern})$", module):
-            return value
-    return patterns.get(module, default)
 
 
 @dataclass(frozen=True, slots=True)

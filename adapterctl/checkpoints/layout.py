@@ -107,6 +107,10 @@ class Layout:
     flag_unties: bool = True  # False for T5, where tie_word_embeddings means something else.
     needs_code: bool = False  # The architecture is in the checkpoint's own Python files.
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.parameters, *self.places]
+
     def place(self, name: str) -> Place | None:
         return Place(name) if name in self.parameters else self.places.get(name)
 

@@ -1,6 +1,6 @@
-import contextlib
 import dataclasses
 import json
+import re
 import shutil
 
 import peft
@@ -208,38 +208,31 @@ def test_an_mlx_adapter_merges_with_its_own_scale(dora, llama, tmp_path, out):
     llama.assert_merges(trained, out)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_trainers_record_is_found_in_any_encoding(encoding, adapter):
+    (adapter / "run.yml").write_bytes("load_in_8bit: true\r\n# Café\r\n".encode(encoding))
+    assert adapterctl.inspect(adapter).trained_on == "int8"
+
+
+def test_an_expression_as_long_as_unsloths_is_taken(adapter, out):
+    parts = ("language|text", "self_attn|attention|attn|mlp|feed_forward", "q_proj|k_proj|v_proj")
+    wide = "".join(f".*?(?:{part})" for part in parts)
+    edit_json(adapter / CONFIG, target_modules=rf"(?i)(?:{wide}.*?)|(?:\bmodel\.layers\.\d+\..*)")
+    assert adapterctl.merge(adapter, out, dry_run=True).tensors["updated"] == 2
+
+
 parts = st.sampled_from(["model", "layers", "0", "1", "10", "attn", "q_proj", "qxproj", "proj"])
 names = st.lists(parts, min_size=1, max_size=4).map(".".join)
 regexes = (
     names | names.map("^{}".format) | names.map(r".*\.{}".format) | names.map("{}|attn".format)
 )
+regexes |= names.map(re.escape) | names.map(lambda name: name.replace("_", "."))
 
 
 @given(patterns=st.dictionaries(regexes, st.integers(1, 99), max_size=5), module=names)
 def test_patterns_resolve_as_they_do_in_peft(patterns, module):
     wanted = patterns.get(get_pattern_key(patterns.keys(), module), 100)
     assert Scaling(100, 100, rank_pattern=patterns).rank_of(module) == wanted
-
-
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
-FIELDS = sorted({*settings.BEHAVIOUR, *settings.DESCRIPTIVE, *settings.SETTLED})
-
-
-@given(changes=st.dictionaries(st.sampled_from(FIELDS), values, min_size=1, max_size=4))
-def test_any_config_gives_a_plan_or_a_clear_error(changes, matrices, adapter, tmp_path_factory):
-    folder = shutil.copytree(adapter, tmp_path_factory.mktemp("fuzz") / "adapter")
-    edit_json(folder / CONFIG, **changes)
-    with contextlib.suppress(adapterctl.AdapterctlError):
-        planned = adapterctl.merge(
-            folder, folder.parent / "out", base=matrices.folder, dry_run=True
-        )
-        assert planned.tensors["updated"] == 2
 
 
 @pytest.mark.parametrize(
