@@ -6,6 +6,13 @@ import pytest
 from tests.support.zoo import FAMILIES, VOCABULARY
 
 
+@pytest.fixture(autouse=True)
+def _less_overhead(monkeypatch):
+    """Neither bears on a weight: PEFT's blank model card, and threads that load tiny tensors."""
+    monkeypatch.setattr(peft.PeftModel, "create_or_update_model_card", lambda *_: None)
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
+
+
 def lora(**settings):
     return lambda base, folder: base.train(folder, **settings)
 

@@ -1,6 +1,7 @@
 """Tiny models of real architectures, adapters made for them by PEFT, and PEFT as the oracle."""
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import transformers as tf
 
 import adapterctl
+from adapterctl.checkpoints.checkpoint import Stamp
 from tests.support.files import assert_unmerges
 
 VOCABULARY = 72
@@ -228,8 +230,16 @@ class Tiny:
         model = self.model_class(config)
         shake(model.parameters(), 0.05, seed=0)  # Biases and norms start as zeros and ones.
         model.to(dtype).save_pretrained(folder, **(save or {}))
+        self._loaded = functools.lru_cache(1)(lambda stamps: self.load(self.folder))
+        self._unadapted = functools.lru_cache(1)(lambda stamps: self.logits(self.load()))
+
+    def _stamps(self):
+        """Some tests edit the base's files, and what was loaded from them is then stale."""
+        return tuple(Stamp.of(path) for path in sorted(self.folder.iterdir()))
 
     def load(self, folder=None, model_class=None, **settings):
+        if not (folder or model_class or settings):  # Copying is quicker than loading.
+            return copy.deepcopy(self._loaded(self._stamps()))
         kind = model_class or self.model_class
         return kind.from_pretrained(folder or self.folder, dtype=torch.float32, **settings).eval()
 
@@ -256,7 +266,7 @@ class Tiny:
         )
         assert not report["missing_keys"]
         assert distance(self.logits(model.eval()), trained.logits) < tolerance
-        unadapted = self.logits(self.load())
+        unadapted = self._unadapted(self._stamps())
         if unadapted.shape == trained.logits.shape:
             assert distance(unadapted, trained.logits) > 10 * tolerance
 
