@@ -10,6 +10,7 @@ from typing import Any
 from blake3 import blake3
 
 from adapterctl.documents import digest_of
+from adapterctl.paths import expanded
 
 
 def folder(kind: str) -> Path:
@@ -18,7 +19,7 @@ def folder(kind: str) -> Path:
         import platformdirs
 
         root = platformdirs.user_cache_dir("adapterctl")
-    return Path(root, kind)
+    return expanded(root) / kind
 
 
 def _path(kind: str, key: object) -> Path:
@@ -29,9 +30,9 @@ def get(kind: str, key: object) -> Any:
     """The stored value, or None when there is none or it is damaged."""
     try:
         digest, value = json.loads(_path(kind, key).read_bytes())
-    except (OSError, ValueError, TypeError):
+        return value if digest == digest_of(value) else None
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
-    return value if digest == digest_of(value) else None
 
 
 def put(kind: str, key: object, value: object) -> None:

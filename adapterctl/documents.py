@@ -6,6 +6,7 @@ import io
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from adapterctl.errors import InputError, size
 Json = dict[str, Any]
 
 MAX_DOCUMENT_BYTES = 100_000_000
+MAX_DEPTH = 64  # The parser takes far more than copying or printing a value can.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -57,7 +59,17 @@ def parse_object(data: bytes, where: str) -> Json:
         raise InputError(f"{where} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise InputError(f"{where} must hold a JSON object, not a {type(value).__name__}.")
+    if _is_too_deep(value):
+        raise InputError(f"{where} is nested too deeply; the limit is {MAX_DEPTH} levels.")
     return value
+
+
+def _is_too_deep(value: Json) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        members = chain.from_iterable(v.values() if type(v) is dict else v for v in level)
+        level = [member for member in members if type(member) is dict or type(member) is list]
+    return bool(level)
 
 
 def render(value: object) -> bytes:

@@ -1,5 +1,6 @@
 """The form that every reader produces and every consumer takes."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Adapter:
         """The base that it records, as a folder or a Hub reference."""
         name: str | None = self.config.get("base_model_name_or_path")
         revision = self.config.get("revision")
-        return f"{name}@{revision}" if name and revision and not Path(name).exists() else name
+        return f"{name}@{revision}" if name and revision and not os.path.lexists(name) else name
 
     @property
     def initialisation(self) -> str:

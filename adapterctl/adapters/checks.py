@@ -8,7 +8,7 @@ from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.errors import count, some
 
 IDLE = (
-    "It changes nothing: every update is zero, as it is before training. "
+    "It changes nothing: every update is zero, and any saved tensors equal the base's. "
     "It was saved before the first step, or its tensors never got gradients."
 )
 _GATHER = (

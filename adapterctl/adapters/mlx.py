@@ -15,14 +15,16 @@ def recognises(config: Json) -> bool:
 
 def as_peft(config: Json, tensors: dict[str, Tensor], where: str) -> tuple[Json, dict[str, Tensor]]:
     match config["lora_parameters"], config.get("fine_tune_type", "lora"):
-        case {"rank": int(rank), "scale": int(scale) | float(scale)}, ("lora" | "dora") as kind:
+        case {"rank": int(rank), "scale": int(scale) | float(scale)}, ("lora" | "dora") as kind if (
+            abs(rank) < 1 << 31
+        ):
             pass
         case _:
             raise InputError(f"{where} is from mlx-lm, but not LoRA or DoRA with a rank and scale.")
     converted = {}
     for key, tensor in tensors.items():
         module, _, part = key.rpartition(".")
-        if part not in _PARTS or not tensor.is_numeric:
+        if part not in _PARTS or not (tensor.is_numeric and tensor.nbytes):
             converted[key] = tensor
         elif len(tensor.shape) == 3:  # Experts are stacked, and already the right way round.
             for expert, factor in enumerate(tensor.values()):

@@ -14,6 +14,7 @@ OWN_FILE = "adapterctl.json"
 # A line of a model card's list, or of YAML. A commented one does not match.
 _SETTING = re.compile(r"^[ \t]*(?:- )?(\w+):([^\n#]*)", re.MULTILINE)
 _PREQUANTISED = re.compile(r"(-unsloth)?-bnb-4bit$", re.IGNORECASE)
+_LINES = bytes.maketrans(b"\r", b"\n")
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 _DEFAULT_SKIPS = ("none", "null", "[lm_head]")
 
@@ -36,7 +37,7 @@ class Training:
         if "trained_on" not in found:
             return None
         try:
-            scheme = Scheme(**found["trained_on"]) if found["trained_on"] else None
+            scheme = None if found["trained_on"] is None else Scheme(**found["trained_on"])
         except (TypeError, UsageError) as error:
             raise InputError(f"{source} has an invalid trained_on.", [str(error)]) from error
         flags = (bool(found.get(name)) for name in ("skips_modules", "plain_prompts"))
@@ -60,7 +61,8 @@ def find(folder: Path, digest: str, model_config: Json, base: str | None) -> Tra
         return found
     for path in (*sorted(folder.glob("*.y*ml")), folder / "README.md"):
         if is_evidence(path.name) and path.is_file():
-            text = read_document(path).decode("utf-8-sig", errors="replace").replace("\r", "\n")
+            # The settings are ASCII, in whichever encoding the prose around them is.
+            text = read_document(path).translate(_LINES, b"\0").decode("ascii", errors="ignore")
             if found := from_settings(dict(_SETTING.findall(text)), path.name):
                 return found
     return None

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from adapterctl.adapters.adapter import Adapter
@@ -57,11 +56,11 @@ def open_inputs(
     if foresee and not (failures or faults):
         foresee(adapters)
     # A broken adapter is worth no download, but a base that is at hand may have more to add.
-    is_folder = base is not None and expanded(base).is_dir()
+    is_folder = base is not None and _is_folder(base)
     checkpoint = attempt(open_checkpoint, base) if is_folder or not (failures or faults) else None
     if len(failures) == 1 and not faults:
         raise failures[0]
-    at_hand = checkpoint or (base is None and len(named) == 1 and Path(named[0]).is_dir())
+    at_hand = checkpoint or (base is None and len(named) == 1 and _is_folder(named[0]))
     if failures or (faults and not at_hand):
         lines = [line for failure in failures for line in failure.lines]
         raise InputError(f"Can't use {some(map(str, references))}.", lines + faults)
@@ -70,6 +69,10 @@ def open_inputs(
     mismatches = [sources.check_base(a, checkpoint, allow_base_mismatch, workers) for a in adapters]
     each = zip(adapters, weights, mismatches, strict=True)
     return [Ingredient(a, weight, found[-1], note) for a, weight, note in each], checkpoint
+
+
+def _is_folder(location: Location) -> bool:
+    return os.path.isdir(expanded(location))  # noqa: PTH112 (pathlib's raises on a long name)
 
 
 def weights_for(adapters: list[Adapter], weights: Sequence[float] | None) -> list[float]:

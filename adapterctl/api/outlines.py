@@ -1,5 +1,6 @@
 """Learn a base's names without reading or downloading its weights."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,8 +9,8 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import shared_layout
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from adapterctl.checkpoints.configs import read_config
 from adapterctl.checkpoints.layout import Layout
-from adapterctl.documents import read_object
 from adapterctl.errors import InputError
 
 
@@ -24,7 +25,7 @@ def layout(base: str, adapters: list[Adapter], trust_remote_code: bool) -> Layou
 def outline(base: str) -> Checkpoint:
     """Its headers if it is on this machine, and else its config from the Hub."""
     repository = hub.parse(base)
-    if repository is None or Path(base).exists():
+    if repository is None or os.path.lexists(base):
         return open_checkpoint(Path(base))
     if folder := hub.snapshot(repository):
         with suppress(InputError):
@@ -32,4 +33,4 @@ def outline(base: str) -> Checkpoint:
     if files.CONFIG not in (tree := hub.look_up(repository)).hashes:
         raise InputError(f"{base} has no {files.CONFIG}.")
     path = hub.fetch(tree, files.CONFIG)
-    return Checkpoint(base, path.parent, read_object(path), {}, None, [files.CONFIG], [])
+    return Checkpoint(base, path.parent, read_config(path), {}, None, [files.CONFIG], [])

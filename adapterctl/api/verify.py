@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from adapterctl.adapters.folders import is_companion
 from adapterctl.api import inputs, references
 from adapterctl.api.inquiry import Inquiry
 from adapterctl.api.targets import TARGETS
@@ -22,7 +23,7 @@ from adapterctl.paths import expanded
 if TYPE_CHECKING:
     from adapterctl.runtime.loading import Reference
 
-_LOADED_BY_NAME = (".safetensors", ".bin", "adapter_config.json", "chat_template.jinja")
+_LOADED_BY_NAME = (".safetensors", ".bin", ".index.json", "adapter_config.json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,11 +124,17 @@ def _check_digests(folder: Path, receipt: Receipt, workers: Workers) -> Verifica
         found = audit(folder, receipt, workers, cached=False)
     else:
         found = loose.audit(folder, receipt)
-    reached = [name for name in found.extra if receipt.target or "/" not in name]
-    strays = [name for name in reached if name.endswith(_LOADED_BY_NAME)]
+    strays = [name for name in found.extra if _is_loaded(name, nested=bool(receipt.target))]
     problems = found.faults + [f"{name} was added, and a loader would use it." for name in strays]
     checked = len(receipt.files) + len(receipt.shards)
     return Verification(str(folder), not problems, checked, problems=problems)
+
+
+def _is_loaded(name: str, nested: bool) -> bool:
+    """``nested``: loaders are pointed at its subfolders too, as in an export."""
+    parent, _, leaf = name.rpartition("/")
+    known = leaf.endswith(_LOADED_BY_NAME) or is_companion(leaf)
+    return is_companion(name) or (known and (nested or not parent))
 
 
 def _like_output(flags: Quantisation, base: Checkpoint, output: Checkpoint) -> Quantisation:

@@ -10,7 +10,7 @@ import numpy as np
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME, Shape, Tensor
 from adapterctl.documents import Json, parse_object
-from adapterctl.errors import InputError, UsageError
+from adapterctl.errors import AdapterctlError, InputError, UsageError, size
 
 Kind = Literal["nf4", "fp4", "int8"]
 
@@ -25,6 +25,7 @@ NESTED_SCALES, NESTED_LEVELS = "weight.nested_absmax", "weight.nested_quant_map"
 STATE = "weight.quant_state.bitsandbytes__"
 ROW_SCALES, ROW_FORMAT = "SCB", "weight_format"
 
+MAX_STATE_BYTES = 100_000
 _STATE_BYTES = 256  # Our notes are padded to this, so that a header can be written before them.
 
 
@@ -37,7 +38,9 @@ class Scheme:
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise UsageError(f"The quantisation must be nf4, fp4 or int8, not {self.kind!r}.")
-        if self.block_size not in BLOCK_SIZES:
+        if self.double not in (True, False):
+            raise UsageError(f"Double quantisation must be true or false, not {self.double!r}.")
+        if self.block_size not in BLOCK_SIZES or isinstance(self.block_size, float):
             raise UsageError(f"The block size must be one of {BLOCK_SIZES}, not {self.block_size}.")
         if self.kind == "int8":
             object.__setattr__(self, "block_size", 64)
@@ -135,7 +138,7 @@ def packed_weights(checkpoint: Checkpoint) -> dict[str, Packed]:
             elif name.endswith(f".{ROW_SCALES}"):
                 module = name.removesuffix(f".{ROW_SCALES}")
                 found[module] = _eight_bit(module, tensors, checkpoint.dtype)
-        except (ValueError, UsageError) as fault:
+        except (ValueError, AdapterctlError) as fault:
             problems.append(f"{module}: {str(fault).rstrip('.')}.")
     if problems:
         raise InputError(f"{checkpoint.label} has damaged bitsandbytes weights.", problems)
@@ -143,7 +146,9 @@ def packed_weights(checkpoint: Checkpoint) -> dict[str, Packed]:
 
 
 def _four_bit(module: str, tensors: dict[str, Tensor], note: Tensor) -> Packed:
-    state = parse_object(note.bytes().tobytes(), f"The quantisation state of {module}")
+    if note.nbytes > MAX_STATE_BYTES:
+        raise ValueError(f"its state is {size(note.nbytes)}; the limit is {size(MAX_STATE_BYTES)}")
+    state = parse_object(note.bytes().tobytes(), "its state")
     match state:
         case {
             "quant_type": ("nf4" | "fp4") as kind,
@@ -155,7 +160,8 @@ def _four_bit(module: str, tensors: dict[str, Tensor], note: Tensor) -> Packed:
         case _:
             raise ValueError("its state does not describe a 4-bit matrix")
     offset = state.get("nested_offset", 0.0)
-    nesting = (state.get("nested_blocksize"), state.get("nested_dtype"), isinstance(offset, float))
+    finite = isinstance(offset, float) and math.isfinite(offset)
+    nesting = (state.get("nested_blocksize"), state.get("nested_dtype"), finite)
     if scheme.double and nesting != (NESTED_BLOCK_SIZE, "float32", True):
         raise ValueError("its scales are not nested as bitsandbytes nests them")
     return _filled(

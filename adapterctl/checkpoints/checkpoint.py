@@ -11,8 +11,9 @@ import numpy as np
 
 from adapterctl import hub
 from adapterctl.checkpoints import files, headers, pickles
+from adapterctl.checkpoints.configs import read_config
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, FLOATS_BY_NAME, Tensor
-from adapterctl.documents import Json, read_object
+from adapterctl.documents import Json
 from adapterctl.errors import InputError, some
 from adapterctl.paths import expanded
 
@@ -132,7 +133,15 @@ def _open_folder(folder: Path, label: str) -> Checkpoint:
         raise InputError(f"Can't read the model {label}.", problems)
     others = [name for name in chosen.others if (folder / name).is_file()]
     left_out = sorted({*chosen.left_out, *chosen.others} - set(others))
-    config = read_object(folder / files.CONFIG) if files.CONFIG in others else {}
+    config = read_config(folder / files.CONFIG) if files.CONFIG in others else {}
+    if (named := config.get("transformers_weights")) not in (
+        None,
+        chosen.index or chosen.shards[0],
+    ):
+        raise InputError(
+            f"The {files.CONFIG} of {label} sends loaders to other weights, in {named}.",
+            hint=f"Give those the usual name, {files.SINGLE}, and take out transformers_weights.",
+        )
     return Checkpoint(label, folder, config, shards, chosen.index, others, left_out)
 
 

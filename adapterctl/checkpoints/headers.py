@@ -4,18 +4,20 @@ The safetensors library reads and writes whole tensors. Streaming needs their of
 """
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from adapterctl.checkpoints.tensors import BITS, Shape, Tensor, byte_count
+from adapterctl.checkpoints.tensors import BITS, Shape, Tensor, byte_count, name_fault
 from adapterctl.documents import MAX_DOCUMENT_BYTES, parse_object, refuse_lfs_pointer
 from adapterctl.errors import InputError, size
 
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _MAX_DIMENSIONS = 32
+_MAX_ELEMENTS = 1 << 48
 
 
 class Shaped(Protocol):
@@ -70,17 +72,19 @@ def read(path: Path) -> Header:
 def parse(raw: bytes, path: Path) -> Header:
     """Check a header, and place its tensors in the file ``path``."""
     entries = parse_object(raw[_LENGTH_BYTES:], f"The header of {path}")
-    metadata = entries.pop(_METADATA, None)
+    metadata = entries.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise InputError(f"{path} has a damaged header: its {_METADATA} is not all text.")
     for name, entry in entries.items():
-        if fault := _fault(entry):
-            raise InputError(f"{path} has a damaged header: {name} {fault}.")
+        if fault := _fault(entry) or name_fault(name):
+            raise InputError(f"{path} has a damaged header: {name[:200]} {fault}.")
     tensors, end = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["data_offsets"][0] != end:
             raise InputError(f"{path} has a damaged header: a gap or overlap before {name}.")
         tensors[name] = Tensor(entry["dtype"], tuple(entry["shape"]), path, len(raw) + end)
         end = entry["data_offsets"][1]
-    return Header(raw, tensors, metadata if isinstance(metadata, dict) else {})
+    return Header(raw, tensors, metadata)
 
 
 def _fault(entry: Any) -> str | None:
@@ -94,6 +98,8 @@ def _fault(entry: Any) -> str | None:
                 return f"has the unknown type {dtype}"
             if end - start != byte_count(dtype, tuple(shape)):
                 return f"has {end - start:,} bytes, which is wrong for {dtype} {shape}"
+            if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+                return f"has the impossible shape {shape}"
             return None
     return "has no valid dtype, shape and data_offsets"
 

@@ -20,6 +20,7 @@ Reader = Callable[[Bytes, int], None]
 """Fills a buffer with a tensor's bytes, from an offset into them."""
 
 CHUNK_BYTES = 1 << 20
+MAX_NAME_LENGTH = 1_000
 
 FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 """The types that updates can be merged into, from the coarsest to the finest."""
@@ -41,6 +42,12 @@ _NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "
 
 def byte_count(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * BITS[dtype] // 8
+
+
+def name_fault(name: str) -> str | None:
+    if len(name) > MAX_NAME_LENGTH:
+        return f"has a name of {len(name):,} characters; the limit is {MAX_NAME_LENGTH:,}"
+    return None
 
 
 class Computed(Protocol):

@@ -139,7 +139,9 @@ def test_an_added_file_fails_only_if_a_loader_would_use_it(adapter, out):
     (out / "README.md").write_text("A card.")
     assert adapterctl.verify(out, quick=True).passed
     shutil.copy(adapter / "adapter_config.json", out)
-    assert "adapter_config.json was added" in failure(out, quick=True).problems[0]
+    (out / "generation_config.json").write_text('{"eos_token_id": 7}')
+    added = [problem.split()[0] for problem in failure(out, quick=True).problems]
+    assert sorted(added) == ["adapter_config.json", "generation_config.json"]
 
 
 @pytest.mark.parametrize(

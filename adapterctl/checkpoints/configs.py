@@ -1,0 +1,45 @@
+"""A model's config.json, checked once for all that read it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from adapterctl.documents import Json, read_object
+from adapterctl.errors import InputError
+
+# transformers makes an object for each of these before it looks at a weight.
+MAX_LAYERS, MAX_LABELS = 2_000, 1_000_000
+
+_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
+_TYPES = {
+    **dict.fromkeys(("model_type", "transformers_weights"), (str, "text")),
+    **dict.fromkeys(("architectures", "layer_types"), (list, "a list of names")),
+    **dict.fromkeys(("vocab_size", "num_labels"), (int, "a whole number")),
+    **dict.fromkeys(("text_config", "quantization_config", "id2label"), (dict, "an object")),
+}
+
+
+def read_config(path: Path) -> Json:
+    config = read_object(path)
+    if problems := [*_misshapen(config), *_oversized(config)]:
+        raise InputError(f"{path} has invalid settings.", problems)
+    return config
+
+
+def _misshapen(section: Json) -> Iterator[str]:
+    for name, (kind, wanted) in _TYPES.items():
+        if (value := section.get(name)) is None:
+            continue
+        if type(value) is not kind or (kind is list and {str} < {str, *map(type, value)}):
+            yield f"{name} must be {wanted}, not {str(value)[:60]!r}."
+        elif name == "text_config":
+            yield from _misshapen(value)
+
+
+def _oversized(section: Json) -> Iterator[str]:
+    for name, value in section.items():
+        limit = MAX_LAYERS if _LAYERS.fullmatch(name) else MAX_LABELS * (name == "num_labels")
+        if isinstance(value, dict):
+            yield from _oversized(value)
+        elif limit and isinstance(value, int) and value > limit:
+            yield f"{name} is {str(value)[:60]}; the limit is {limit:,}."
