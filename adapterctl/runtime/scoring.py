@@ -1,6 +1,7 @@
 """Score language models on a user's examples and on general text."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 
 from adapterctl.data.rows import Example
 from adapterctl.errors import InputError
+from adapterctl.runtime import batching, onednn
 
 _GENERAL_ROWS, _GENERAL_LENGTH = 6, 128
+_BATCH_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +44,25 @@ class Scorer:
                 raise InputError(
                     f"Row {number} has {len(ids):,} tokens; the model takes {longest:,}."
                 )
+        sequences = {number: ids for number, (ids, _) in enumerate(self._examples) if ids}
+        self._batches = list(batching.rows(sequences, _BATCH_TOKENS))
 
     def score(self, model: Any) -> Scores:
         total, count = 0.0, 0
-        for ids, start in self._examples:
-            logits = model(ids[None], use_cache=False).logits[0, start - 1 : -1]
-            total += float(torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum"))
-            count += len(logits)
-        general = model(self._general, use_cache=False).logits.log_softmax(-1)
+        for batch in self._batches:
+            logits = _logits(model, torch.as_tensor(batch.tokens)).flatten(0, 1)
+            for number, places in batch.places.items():
+                ids, start = self._examples[number]
+                scored, wanted = logits[places[start - 1 : -1]], torch.tensor(ids[start:]).long()
+                total += float(torch.nn.functional.cross_entropy(scored, wanted, reduction="sum"))
+                count += len(wanted)
+        general = _logits(model, self._general).log_softmax(-1)
         return Scores(total / count if count else None, general)
+
+
+def _logits(model: Any, tokens: torch.Tensor) -> Any:
+    with onednn.Products() if onednn.suits(model.device) else nullcontext():
+        return model(tokens, use_cache=False).logits
 
 
 def manual_tokens(tokenizer: Any, words: slice) -> torch.Tensor:
@@ -58,7 +71,7 @@ def manual_tokens(tokenizer: Any, words: slice) -> torch.Tensor:
     return torch.tensor(tokenizer(text)["input_ids"])
 
 
-def _tokenise(tokenizer: Any, example: Example) -> tuple[torch.Tensor, int]:
+def _tokenise(tokenizer: Any, example: Example) -> tuple[list[int], int]:
     """The tokens, and where the scored ones start."""
     if isinstance(example.prompt, str):
         prompt = tokenizer(example.prompt)["input_ids"]
@@ -68,4 +81,4 @@ def _tokenise(tokenizer: Any, example: Example) -> tuple[torch.Tensor, int]:
         ]
     completion = tokenizer(example.completion, add_special_tokens=False)["input_ids"]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return torch.tensor(prompt + completion + end), max(len(prompt), 1)
+    return prompt + completion + end, max(len(prompt), 1)

@@ -13,8 +13,10 @@ import adapterctl
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.cli.merge import command
+from adapterctl.data.rows import Example
 from adapterctl.runtime import feedback
 from adapterctl.runtime.comparing import calibration_tokens
+from adapterctl.runtime.scoring import Scorer
 from tests.merging.quantised.test_qlora import Qlora
 from tests.support.files import read_json
 from tests.support.zoo import IDS, VOCABULARY
@@ -104,6 +106,26 @@ def test_calibration_shares_no_passage_with_the_text_that_kl_is_measured_on():
 
     found = calibration_tokens(lambda text: {"input_ids": [numbers[w] for w in text.split()]})
     assert not passages(found) & passages([numbers[word] for word in MANUAL[:768]])
+
+
+def test_rows_scored_together_have_the_loss_of_each_alone(llama):
+    class Letters:
+        eos_token_id = 2
+
+        def __call__(self, text, add_special_tokens=True):
+            return {"input_ids": [3 + ord(letter) % 60 for letter in text]}
+
+    rows = [("a prompt", " yes"), ("", "only text here"), ("a prompt ", "yes"), ("b", " no")]
+    model, total, count = llama.load(), 0, 0
+    with torch.no_grad():
+        found = Scorer(Letters(), [Example(*row) for row in rows], 64).score(model).loss
+        for prompt, completion in rows:
+            ids = torch.tensor([[*Letters()(prompt + completion)["input_ids"], 2]])
+            labels = ids.clone()
+            labels[0, : max(len(prompt), 1)] = -100
+            scored = int((labels >= 0).sum())
+            total, count = total + scored * float(model(ids, labels=labels).loss), count + scored
+    assert found == pytest.approx(total / count, rel=1e-5)
 
 
 def test_each_rows_flags_make_that_merge_and_error_feedback_has_none(tmp_path):

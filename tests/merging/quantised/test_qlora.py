@@ -1,7 +1,11 @@
 """QLoRA merges, against PEFT on a base that transformers and bitsandbytes quantised."""
 
+import copy
+import functools
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import bitsandbytes as bnb
 import peft
@@ -51,14 +55,23 @@ def weights(model):
     return {f"{n}.weight": dequantize_module_weight(m).detach().float() for n, m in layers.items()}
 
 
+@functools.cache
+def saved(root, family, form, dtype, **save):
+    """A base, and the folder of its quantised form. Each is made once, for tests to copy."""
+    folder = Path(tempfile.mkdtemp(prefix="qlora-", dir=root))
+    base = Tiny(family, folder / "base", dtype, **SIZES.get(family, {}))
+    load(base, base.folder, (FORMATS | HEAD_TOO)[form]).save_pretrained(
+        folder / "packed", save_original_format=False, **save
+    )
+    return base, folder / "packed"
+
+
 class Qlora:
     def __init__(self, folder, family="llama", form="nf4", dtype=torch.float32, **save):
         self.root, self.settings = folder, (FORMATS | HEAD_TOO)[form]
-        self.base = Tiny(family, folder / "base", dtype, **SIZES.get(family, {}))
-        self.packed = folder / "packed"
-        load(self.base, self.base.folder, self.settings).save_pretrained(
-            self.packed, save_original_format=False, **save
-        )
+        base, packed = saved(folder.parent, family, form, dtype, **save)
+        self.base, self.packed = copy.copy(base), shutil.copytree(packed, folder / "packed")
+        self.base.folder = shutil.copytree(base.folder, folder / "base")
 
     def train(self, size=0.05, model=None, **lora):
         family = self.base.family
@@ -272,9 +285,9 @@ def test_a_new_head_joins_a_list_of_skipped_modules_that_misses_it(skips, tmp_pa
     declared = read_json(path := qlora.packed / "config.json")["quantization_config"]
     edit_json(path, quantization_config=declared | {"llm_int8_skip_modules": skips})
     adapterctl.merge(adapter, out, base=qlora.packed, requantize=True)
-    saved = tensors_of(adapter)["base_model.model.score.weight"]
+    trained = tensors_of(adapter)["base_model.model.score.weight"]
     assert type(head := load(qlora.base, out, model_class=kind).score) is torch.nn.Linear
-    assert torch.equal(head.weight, saved)
+    assert torch.equal(head.weight, trained)
 
 
 def test_no_byte_depends_on_the_thread_count(tmp_path):
