@@ -45,7 +45,8 @@ class Prover:
         self.noise = float(self._distances(self._ask(base_name))[0])
 
     def _ask(self, name: str) -> NDArray[np.float64]:
-        return np.array(self._server.logprobs(name, self._prompts)) - self._base
+        found = self._server.logprobs(name, self._prompts)
+        return np.asarray(found - self._base, np.float64)
 
     def _distances(self, shift: NDArray[np.float64]) -> NDArray[np.float64]:
         """From every model. One product, since this is done twice for each of their names."""
