@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.entries import is_saved_module
+from adapterctl.adapters.naming import by_depth
 from adapterctl.adapters.patterns import Names
 from adapterctl.adapters.updates import Gain, LowRank, Replacement, ThroughPeft
 from adapterctl.checkpoints.layout import Layout, Place
@@ -20,7 +21,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 def problems(adapter: Adapter, layout: Layout, places: dict[str, Place]) -> list[str]:
     """``places`` has the place of each of the adapter's targets."""
     found = []
-    if modules := sorted(_unadapted(adapter, layout, places)):
+    if modules := sorted(_unadapted(adapter, layout, places), key=by_depth):
         found.append(
             f"Its config targets {count(len(modules), 'module')} that it has no tensors for: "
             f"{some(modules)}. The save is incomplete, as one rank's share of a pipeline is, or "

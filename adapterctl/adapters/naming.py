@@ -1,9 +1,14 @@
-"""Match an adapter's names to a model's when their prefixes are one level apart."""
+"""Compare dotted names: put them in order, and match those that are one level apart."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from difflib import get_close_matches
 
 _DEEPEST = 2  # Wrappers add or drop a level only near the root.
+
+
+def by_depth(name: str) -> list[str]:
+    """A key for sorting, by which layer 2 comes before layer 10."""
+    return [part.zfill(9) if part.isdecimal() else part for part in name.split(".")]
 
 
 def shift(

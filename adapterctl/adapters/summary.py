@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from adapterctl.adapters import experts, initialisations
+from adapterctl.adapters import experts, initialisations, naming
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.norms import norm_of, shares_of
 from adapterctl.adapters.updates import Entry, Gain, LowRank, OnParameter, Replacement, Rows, Shift
@@ -46,7 +46,7 @@ def outline(adapter: Adapter) -> Outline:
 def measured_modules(adapter: Adapter) -> list[ModuleSummary]:
     return [
         replace(_module(adapter, entry), norm=norm_of(shares_of(adapter, entry)))
-        for entry in adapter.entries
+        for entry in sorted(adapter.entries, key=lambda entry: naming.by_depth(entry.target))
     ]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import adapterctl
-from tests.support.files import layer, tensors_of
+from tests.support.files import Matrices, layer, tensors_of
 
 
 def test_it_reports_what_peft_was_given(llama, tmp_path):
@@ -23,6 +23,12 @@ def test_sizes_are_the_norms_of_the_dense_updates(matrices, tmp_path):
         assert module.norm == pytest.approx(float(update.norm()))
         relative = float(update.norm() / weight.norm())
         assert found.relative_sizes[module.name] == pytest.approx(relative, rel=1e-4)
+
+
+def test_modules_are_listed_by_depth(tmp_path):
+    Matrices(tmp_path / "base", shapes=[(8, 8)] * 12).adapter(tmp_path / "adapter")
+    found = adapterctl.inspect(tmp_path / "adapter").modules
+    assert [module.name for module in found] == [layer(index) for index in range(12)]
 
 
 def test_a_base_that_does_not_fit_is_a_problem(adapter, llama):
