@@ -1,13 +1,13 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import adapterctl
+from adapterctl.adapters.naming import by_depth
 from adapterctl.cli import completion, options
 from adapterctl.cli.frame import figure, table, verb
 
@@ -24,7 +24,7 @@ def _render(result: adapterctl.Difference) -> Iterator[str]:
                 " / ".join(figure(norm, ".3g") for norm in m.norms),
                 figure(m.cosine),
             )
-            for m in sorted(result.modules, key=lambda m: re.sub(r"\d+", _padded, m.name))
+            for m in sorted(result.modules, key=lambda m: by_depth(m.name))
         ]
         yield from table([("module", "tensors", "rank", "norm", "cosine"), *rows], indent="")
         yield ""
@@ -44,10 +44,6 @@ def _render(result: adapterctl.Difference) -> Iterator[str]:
     if result.cosine is not None and not result.identical:
         yield f"The cosine of their updates is {result.cosine:.4f}."
     yield from result.notes
-
-
-def _padded(number: re.Match[str]) -> str:
-    return number[0].zfill(6)
 
 
 def _brief(value: object) -> str:
