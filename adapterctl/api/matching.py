@@ -11,7 +11,7 @@ from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.outputs.receipts import read_merge_receipt
 from adapterctl.parallel import Workers
-from adapterctl.registry import bases, versions
+from adapterctl.registry import bases, tokenizers, versions
 from adapterctl.registry.bases import Pin
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -20,9 +20,9 @@ from adapterctl.registry.values import Base
 
 def find_base(version: Reference, workers: Workers) -> Checkpoint:
     """Where it was registered; or, if it has gone from there, any known copy of its weights."""
-    with Database().reading() as session:
-        base = bases.base_of(versions.resolve(session, version).base)
-        copies = bases.copies(session, base.fingerprint) if base.fingerprint else []
+    with Database().reading() as connection:
+        base = bases.pin_of(connection, versions.resolve(connection, version)).base
+        copies = bases.copies(connection, base.fingerprint) if base.fingerprint else []
     if place := places.last(base.fingerprint or ""):
         copies.append(Base(path=str(place)))
     copies.sort(key=lambda copy: copy.path is None)  # Downloads last.
@@ -56,8 +56,10 @@ def _open(base: Base) -> Checkpoint:
 
 
 def check(version: Reference, base: Checkpoint, allowed: bool, workers: Workers) -> str | None:
-    with Database().reading() as session:
-        pin = bases.pin_of(versions.resolve(session, version).base)
+    with Database().reading() as connection:
+        row = versions.resolve(connection, version)
+        pin = bases.pin_of(connection, row)
+        own = [file.name for file in versions.files_of(connection, row)]
     try:
         pin = _fingerprinted(pin, base, workers)
     except InputError as error:
@@ -74,6 +76,10 @@ def check(version: Reference, base: Checkpoint, allowed: bool, workers: Workers)
         what, problems = "different weights", _differences(pin.tensors, tensors)
     elif problems := [f"Its {conflict}." for conflict in pin.conflicts(base.config)]:
         what = "a different config"
+    elif parts := pin.tokenizer_conflicts(
+        tokenizers.inherited(tokenizers.of_checkpoint(base), own)
+    ):
+        what, problems = "a different tokenizer", [f"Its {part} differs." for part in parts]
     else:
         places.remember(fingerprint, base.folder)
         return None
@@ -90,8 +96,8 @@ def _fingerprinted(pin: Pin, given: Checkpoint, workers: Workers) -> Pin:
         return pin
     found = pinning.confirmed(pin, given, workers)
     pin = found or pinning.with_fingerprint(pin, _open(pin.base), workers)
-    with suppress(InputError), Database().writing() as session:  # A reader can go on without.
-        bases.save(session, pin)
+    with suppress(InputError), Database().writing() as connection:  # A reader can go on without.
+        bases.save(connection, pin)
     return pin
 
 
