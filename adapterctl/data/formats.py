@@ -15,7 +15,9 @@ from adapterctl.errors import InputError, count
 Records = Iterator[tuple[int, Json]]
 
 _DELIMITERS = ",;\t|"
-_DECLARED = re.compile(r"sep=(.)\n")  # Excel's way to name the delimiter.
+_DECLARED = re.compile(r'sep=([^" \n])\n')  # Excel's way to name the delimiter.
+_QUOTED = r'"(?:[^"]|"")*+"'
+_NUMBER = re.compile(r"[-+]?[\d.]++([eE][-+]?\d+)?\s*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -82,15 +84,15 @@ def _cells(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     if declared := _DECLARED.match(text):
         text = text[declared.end() - 1 :]
     header = next((line for line in io.StringIO(text) if line.strip()), "")
+    header = re.sub(_QUOTED, '""', header)
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter = declared[1] if declared else max(usual + _DELIMITERS, key=header.count)
+    # A leading space is part of a completion, unless the header is spaced that way too.
+    if spaced := f"{delimiter} " in header.rstrip(f"{delimiter} \n"):
+        _refuse_unclear_spaces(text, delimiter, path)
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        strict=True,
-        # A leading space is part of a completion, unless the header is spaced that way too.
-        skipinitialspace=f"{delimiter} " in header,
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced
     )
     line = 1
     try:
@@ -103,3 +105,24 @@ def _cells(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
             f"{path}, line {line}, has a stray quotation mark: {error}.",
             hint='Put the whole cell in quotation marks, and write each one inside it as "".',
         ) from error
+
+
+def _refuse_unclear_spaces(text: str, delimiter: str, path: Path) -> None:
+    """Spaces before a cell are dropped. That is safe only if they are one after each delimiter."""
+    mark = re.escape(delimiter)
+    cell = re.compile(rf"(\n|{mark})( *+)({_QUOTED}|[^\n{mark}]*+)")
+    start = text.find("\n", _skip(text, 0)) % (len(text) + 1)  # The header's end.
+
+    def cells() -> Iterator[re.Match[str]]:
+        return (found for found in cell.finditer(text, start) if found[3])
+
+    even = all(found[2] for found in cells() if found[1] == delimiter)
+    for found in cells():
+        allowed = " " * (even and found[1] == delimiter)
+        if found[2] not in ("", allowed) and found[3][0] != '"' and not _NUMBER.fullmatch(found[3]):
+            line = text.count("\n", 0, found.start(2)) + 1
+            raise InputError(
+                f"{path}, line {line}, has a space before {found[3][:40]!r} that may or may not "
+                "be part of it, since the header has spaces between its cells.",
+                hint="Take the spaces between cells out of the file, or quote the cell's text.",
+            )

@@ -2,9 +2,11 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import math
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,12 @@ from adapterctl.data import formats
 from adapterctl.documents import Json, decode, read_document
 from adapterctl.errors import InputError, some
 
+MAX_ROWS = 2_000_000
+
+_LONGEST_PRINTED = 1_000_000  # Python's parser takes hundreds of bytes for each character.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*+,?|['"].*""", re.DOTALL)
+_OF_OBJECTS = re.compile(r"[\s[]*+\{")
 _ABSENT = object()
 
 
@@ -47,10 +53,8 @@ class Row:
     def texts(self, name: str) -> list[str]:
         """A list. In a table's cell it is written as JSON, or as Python or NumPy prints it."""
         value = self.value(name)
-        for parse in (json.loads, _printed_list):
-            if isinstance(value, str):
-                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                    value = parse(value.strip())
+        if isinstance(value, str):
+            value = parse_cell(value)
         if not isinstance(value, list):
             raise self.error(
                 f"has {_shown(value)} in {name!r}, where a list belongs", 'Write it as ["a", "b"].'
@@ -90,9 +94,18 @@ class Row:
         return self._find(self._find(fields, outer), inner) if dot else _ABSENT
 
 
-def _printed_list(text: str) -> object:
-    """NumPy puts no commas between strings, and Python would join them into one."""
-    return ast.literal_eval(_STRING.sub(r"\1,", text))
+def parse_cell(text: str) -> object:
+    """The JSON value that it spells, or that Python or NumPy printed. Other text stays as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) > _LONGEST_PRINTED:
+        return text
+    # NumPy puts no commas between a list's strings, and Python would join them into one.
+    source = text if _OF_OBJECTS.match(text) else _STRING.sub(r"\1,", text)
+    faults = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
+    with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(source.strip())))
+    return text
 
 
 def _shown(value: object) -> str:
@@ -108,7 +121,10 @@ def parse_rows(data: bytes, path: Path) -> list[Row]:
     """Every row, or an error. A file is read as JSON unless its name ends in .csv or .tsv."""
     delimited = path.suffix.lower() in (".csv", ".tsv")
     split = formats.delimited_records if delimited else formats.json_records
-    rows = [Row(fields, path, line) for line, fields in split(decode(data, path), path)]
+    records = itertools.islice(split(decode(data, path), path), MAX_ROWS + 1)
+    rows = [Row(fields, path, line) for line, fields in records]
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"{path} has more rows than the limit of {MAX_ROWS:,}.")
     if not rows:
         raise InputError(f"{path} has no rows.")
     return rows
