@@ -1,9 +1,8 @@
 """Templates such as ``{question}\\nAnswer:``. Braces name a row's fields, and do nothing else."""
 
 import string
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-from adapterctl.data.rows import Row
 
 _ESCAPE = "Write {name} for a row's field, and {{ or }} for a brace"
 
@@ -25,7 +24,8 @@ class Template:
 
     @property
     def fields(self) -> list[str]:
-        return [field for _, field in self.parts if field]
+        return list(dict.fromkeys(field for _, field in self.parts if field))
 
-    def fill(self, row: Row) -> str:
-        return "".join(text + (row.text(field) if field else "") for text, field in self.parts)
+    def pieces(self, values: Mapping[str, str]) -> list[str]:
+        """Its text with these in its fields, not yet joined, so that it can be measured first."""
+        return [p for text, field in self.parts for p in (text, values[field] if field else "")]

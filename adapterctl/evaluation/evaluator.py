@@ -10,7 +10,7 @@ from adapterctl.checkpoints.layout import Role
 from adapterctl.documents import digest_of
 from adapterctl.errors import InconclusiveError, InputError
 from adapterctl.evaluation.harness import Catalogue
-from adapterctl.evaluation.scores import Scores
+from adapterctl.evaluation.scores import DamagedScoresError, Scores
 from adapterctl.evaluation.settings import Harness, Recorded
 from adapterctl.evaluation.subjects import Subject, is_causal
 from adapterctl.evaluation.suites import Suite, Task
@@ -60,7 +60,9 @@ class Evaluator:
 
     def runs(self, subjects: Sequence[Subject]) -> list[Run]:
         """Every subject's scores on every task. Give a base before its adapters."""
-        self._found.clear()  # Or it would grow with each adapter of a fleet.
+        # In a fleet, a base's scores serve the next adapter too. Recorded ones may be replaced.
+        keys = {subject.key for subject in subjects}
+        self._found = {k: s for k, s in self._found.items() if k[0] in keys and s.origin == "run"}
         self._require_recorded(subjects)
         self.measure(subjects)
         return [self._run(subject) for subject in subjects]
@@ -71,9 +73,21 @@ class Evaluator:
 
     def find(self, subject: Subject, task: Task) -> Scores | None:
         key = (subject.key, self._key(task))
-        if key not in self._found and (stored := self._store.find(subject, key[1])):
+        if key not in self._found and (stored := self._stored(subject, task)):
             self._found[key] = stored
         return self._found.get(key)
+
+    def _stored(self, subject: Subject, task: Task) -> Scores | None:
+        try:
+            return self._store.find(subject, self._key(task))
+        except DamagedScoresError as error:
+            if not isinstance(task.settings, Recorded):
+                return None  # They are worked out again, and replaced.
+            raise InputError(
+                f"Can't use the scores of {subject.label} on {task.name}.",
+                [error.summary],
+                "Store them again with `adapterctl eval record` or `eval import`.",
+            ) from error
 
     def _key(self, task: Task) -> str:
         if isinstance(task.settings, Recorded):
@@ -115,11 +129,13 @@ class Evaluator:
         for subject, reference in zip(waiting, references, strict=True):
             with inference():
                 opened = host.open(reference, subject.files)
+            subject.checkpoint.check_unchanged()  # Or its key would name other weights.
             model = LanguageModel(subject.label, *opened, self._options.progress)
             for task in (task for task in runnable if not self.find(subject, task)):
                 with inference():
                     scores = self._score(subject, model, task)
                 self._store.keep(subject, self._key(task), task.name, scores)
+                self._found[subject.key, self._key(task)] = scores
             del opened, model  # So that two models are never in memory together.
 
     def _score(self, subject: Subject, model: "LanguageModel", task: Task) -> Scores:

@@ -1,5 +1,6 @@
 """Read lm-eval's results and samples as scores."""
 
+import contextlib
 import json
 import math
 import re
@@ -15,7 +16,7 @@ import numpy as np
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.data.rows import parse_rows
 from adapterctl.documents import Json, digest_of, read_object
-from adapterctl.errors import InputError, count
+from adapterctl.errors import InputError, count, some
 from adapterctl.evaluation.scores import Origin, Scores, Series, excerpt
 
 Samples = Mapping[str, Sequence[Json]]
@@ -24,6 +25,8 @@ Samples = Mapping[str, Sequence[Json]]
 # These locate a task or name the model. The documents are compared by their own hashes.
 _INCIDENTAL = ("task", "task_alias", "tag", "dataset_path", "dataset_kwargs", "metadata")
 _ADAPTER_ARGUMENTS = ("peft", "delta", "lora_local_path")
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
+_TIMED = re.compile(r"_\d{4}-\d\d-\d\dT[\d.-]+$")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # In the text that stands for a function.
 _AGGREGATIONS: dict[str, Callable[[Any], Series]] = {
     "perplexity": lambda found: Series.per(-found, np.ones(len(found)), exponential=True),
@@ -41,9 +44,10 @@ class ImportedRun:
 
     def is_of(self, checkpoint: Checkpoint) -> bool:
         names = (checkpoint.label, checkpoint.repository and checkpoint.repository.name)
-        return self.model is not None and (
-            self.model in names or Path(self.model).resolve() == checkpoint.folder.resolve()
-        )
+        with contextlib.suppress(OSError, ValueError):  # It need not be a path on this machine.
+            if self.model and checkpoint.folder.samefile(self.model):
+                return True
+        return self.model is not None and self.model in names
 
 
 def read_run(path: Path) -> ImportedRun:
@@ -60,35 +64,50 @@ def read_run(path: Path) -> ImportedRun:
     results, time = read_object(path), path.stem.rpartition("_")[2]
     try:
         files = {t: path.parent / f"samples_{t}_{time}.jsonl" for t in results["configs"]}
+        _refuse_parted(path, files)
         samples = {
             task: [row.fields for row in parse_rows(file.read_bytes(), file)]
             for task, file in files.items()
             if file.is_file()
         }
         scores = {
-            name: to_scores(results, samples, name, list(_leaves(results, name)), "lm-eval")
+            name: to_scores(results, samples, name, _leaves(results, name), "lm-eval")
             for name in results["results"]
             if _reported(results, name)
         }
-        if not scores:
+        if not scores or not all(found.metrics for found in scores.values()):
             raise InputError(f"{path} holds no scores.")
         arguments = results["config"].get("model_args") or {}
         if isinstance(arguments, str):
             arguments = dict(entry.partition("=")[::2] for entry in arguments.split(","))
         adapter = next(filter(None, map(arguments.get, _ADAPTER_ARGUMENTS)), None)
-        return ImportedRun(scores, arguments.get("pretrained"), adapter)
-    except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
+        model = arguments.get("pretrained")
+        return ImportedRun(scores, model if isinstance(model, str) else None, adapter)
+    except _MALFORMED as error:
         raise InputError(
             f"{path} and its samples are not as lm-eval 0.4 writes them.",
-            [f"{type(error).__name__}: {error}"],
+            [str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"],
         ) from error
 
 
-def _leaves(results: Json, name: str) -> Iterator[str]:
-    if children := results.get("group_subtasks", {}).get(name):
-        yield from (leaf for child in children for leaf in _leaves(results, child))
-    else:
-        yield name
+def _refuse_parted(results: Path, samples: dict[str, Path]) -> None:
+    """Renamed results would lose their samples, and be held to a threshold with no bounds."""
+    if _TIMED.search(results.stem) or any(file.is_file() for file in samples.values()):
+        return
+    if beside := sorted(file.name for file in results.parent.glob("samples_*.jsonl")):
+        raise InputError(
+            f"Can't tell whether the samples in {some(beside)} belong with {results}.",
+            hint="Give it back the name that lm-eval did, which ends with the samples' time.",
+        )
+
+
+def _leaves(results: Json, name: str) -> list[str]:
+    """The tasks in a group, at any depth, once each; or the task itself."""
+    groups, names, seen = results.get("group_subtasks", {}), [name], {name}
+    for found in names:  # It grows as groups are opened.
+        names += (inner := sorted(set(groups.get(found) or ()) - seen))
+        seen.update(inner)
+    return [found for found in names if not groups.get(found)]
 
 
 def _reported(results: Json, name: str) -> dict[str, float]:
@@ -150,9 +169,9 @@ def _documents(results: Json, samples: Samples, leaves: list[str]) -> dict[str, 
     for task in sorted(leaves):
         wanted = results["n-samples"][task]["effective"]
         if (found := len({row["doc_id"] for row in samples[task]})) != wanted:
-            raise InputError(
-                f"lm-eval scored {count(wanted, 'item')} of {task}; its samples hold {found:,}.",
-                hint="Copy the samples file again, whole.",
+            raise ValueError(
+                f"lm-eval scored {count(wanted, 'item')} of {task}; its samples hold {found:,}. "
+                "Copy the samples file again, whole."
             )
         for row in samples[task]:
             content = digest_of([row["doc_hash"], row["target_hash"]])[:8]

@@ -1,12 +1,14 @@
 """Turn a task's rows into the text that a model sees."""
 
-import re
 from dataclasses import dataclass
 
 from adapterctl.data import answers
 from adapterctl.data.rows import Row
 from adapterctl.data.templates import Template
+from adapterctl.evaluation.patterns import extract
 from adapterctl.evaluation.settings import Choice, Generate, Passages
+
+MAX_CHARACTERS = 250_000_000  # Of one template, filled in with each of a task's rows.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,25 +28,34 @@ class Item:
 
 
 def build(task: Choice | Passages | Generate, rows: list[Row]) -> list[Item]:
-    prompts = [None] * len(rows) if task.prompt is None else _fill(task.prompt, rows)
-    right = [0] * len(rows)
-    if isinstance(task, Choice):
+    used = rows[: task.limit]
+    prompts = [None] * len(used) if task.prompt is None else _fill(task.prompt, used)
+    right = [0] * len(used)
+    if isinstance(task, Choice):  # Rows past the limit still help to tell the answers' form.
         endings = [_choices(row, task.choices) for row in rows]
         right = answers.resolve(rows, endings, task.answer, task.answer_as)
     elif isinstance(task, Passages):
-        endings = [(text,) for text in _fill(task.text or task.completion or "", rows)]
+        endings = [(text,) for text in _fill(task.text or task.completion or "", used)]
     else:
-        endings = [(_wanted(row, task),) for row in rows]
-    return list(map(Item, rows, prompts, endings, right))[: task.limit]
+        endings = [(_wanted(row, task),) for row in used]
+    return list(map(Item, used, prompts, endings, right))
 
 
 def _fill(source: str, rows: list[Row]) -> list[str]:
-    template = Template.parse(source)
+    template, texts, room = Template.parse(source), [], MAX_CHARACTERS
+    fields = template.fields
     for row in rows:
-        given = [row.text(field) for field in template.fields] or [source]
-        if not any(given):
+        values = {field: row.text(field) for field in fields}
+        if not any(values.values() or [source]):
             raise row.error(f"has nothing to put in {source!r}", "Fill it in, or delete the row.")
-    return [template.fill(row) for row in rows]
+        pieces = template.pieces(values)
+        if (room := room - sum(map(len, pieces), len(pieces))) < 0:
+            raise row.error(
+                f"takes its task past the limit of {MAX_CHARACTERS:,} characters",
+                "Set the task's limit, or split it.",
+            )
+        texts.append("".join(pieces))
+    return texts
 
 
 def _choices(row: Row, fields: str | list[str]) -> tuple[str, ...]:
@@ -62,14 +73,7 @@ def _choices(row: Row, fields: str | list[str]) -> tuple[str, ...]:
 
 
 def _wanted(row: Row, task: Generate) -> str:
-    if not (answer := extract(row.text(task.answer), task.answer_extract, task.ignore)):
+    if not (answer := extract(row.text(task.answer), task.answer_extract, task.ignore, row.where)):
         matching = " that answer_extract matches" * bool(task.answer_extract)
         raise row.error(f"has no answer in {task.answer!r}{matching}")
     return answer
-
-
-def extract(text: str, pattern: str | None, ignore: str | None) -> str:
-    """The last match of ``pattern``, or of its group, less whatever ``ignore`` matches."""
-    if pattern:
-        text = next(reversed(re.findall(pattern, text)), "")
-    return (re.sub(ignore, "", text) if ignore else text).strip()

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import log_softmax
 
 from adapterctl.documents import digest_of
-from adapterctl.evaluation import items
+from adapterctl.evaluation import patterns
 from adapterctl.evaluation.items import Item
 from adapterctl.evaluation.scores import Head, Scores, Series, Vector, excerpt
 from adapterctl.evaluation.settings import Choice, Generate
@@ -15,6 +14,8 @@ from adapterctl.evaluation.suites import Task
 from adapterctl.runtime import likelihoods
 from adapterctl.runtime.language import LanguageModel
 from adapterctl.runtime.likelihoods import Likelihoods, Request
+
+MAX_KL_TOKENS = 200_000  # Each takes 128 bytes of the base's stored scores.
 
 _HEAD_SIZE = 16
 _WITNESSES = 32
@@ -43,22 +44,25 @@ def _prompt(model: LanguageModel, task: Task, item: Item) -> str:
 def _choose(model: LanguageModel, task: Task, blank: Scores) -> Scores:
     joint, requests = "" if task.chat else " ", []
     for item in task.items:
-        prompt = _prompt(model, task, item)
-        requests += [model.request(prompt, joint + end, item.row.where) for end in item.endings]
+        endings = [joint + ending for ending in item.endings]
+        requests += model.requests(_prompt(model, task, item), endings, item.row.where)
     totals = likelihoods.score(model.network, requests, progress=model.progress).totals
-    by_item = np.split(totals, np.cumsum([len(item.endings) for item in task.items])[:-1])
-    rows = [
-        (
-            found.argmax() == item.answer,
-            (found / [len(ending) for ending in item.endings]).argmax() == item.answer,
-            log_softmax(found)[item.answer],
-            found[item.answer],
-        )
-        for item, found in zip(task.items, by_item, strict=True)
-    ]
-    series = map(Series.of, zip(*rows, strict=True))
-    named = dict(zip(("acc", "acc_norm", "logprob", "loglikelihood"), series, strict=True))
-    named["prob"] = Series.of(np.exp(named["logprob"].values))
+    sizes = [len(item.endings) for item in task.items]
+    starts = np.cumsum([0, *sizes[:-1]])
+    right = starts + [item.answer for item in task.items]
+
+    def is_best(scores: Vector) -> Series:  # Of equals the first wins, as with argmax.
+        return Series.of(np.lexsort((-scores, np.repeat(starts, sizes)))[starts] == right)
+
+    with np.errstate(invalid="ignore"):  # NaN is for the verdict to refuse.
+        logprob = totals[right] - np.logaddexp.reduceat(totals, starts)
+    named = {
+        "acc": is_best(totals),
+        "acc_norm": is_best(totals / [len(end) for item in task.items for end in item.endings]),
+        "logprob": Series.of(logprob),
+        "loglikelihood": Series.of(totals[right]),
+        "prob": Series.of(np.exp(logprob)),
+    }
     return replace(blank, series=named, logprobs=totals)
 
 
@@ -70,13 +74,17 @@ def _read(model: LanguageModel, task: Task, base: Scores | None, blank: Scores) 
         for item in task.items
     ]
     requests = [request for group in groups for request in group]
-    text = digest_of([[request.context, request.continuation] for request in requests])
+    ends = np.cumsum([len(request.continuation) for request in requests])
+    first = requests[: max(int(np.searchsorted(ends, MAX_KL_TOKENS, "right")), 1)]
+    text = digest_of([[request.context, request.continuation] for request in first])
     # Another tokenizer splits the text at other places, which leaves nothing to compare.
     head = base.head if base and base.head and base.head.text == text else None
     others = head.tokens if head else 0 if base else _HEAD_SIZE
-    found = likelihoods.score(model.network, requests, others, model.progress)
+    parts = [found := likelihoods.score(model.network, first, others, model.progress)]
+    if rest := requests[len(first) :]:
+        parts.append(likelihoods.score(model.network, rest, progress=model.progress))
 
-    nats = -sums(found.totals, [len(group) for group in groups])
+    nats = -sums(np.concatenate([part.totals for part in parts]), list(map(len, groups)))
     tokens = [sum(len(request.continuation) for request in group) for group in groups]
     nbytes = [len(item.endings[0].encode()) for item in task.items]
     series = {
@@ -85,11 +93,12 @@ def _read(model: LanguageModel, task: Task, base: Scores | None, blank: Scores) 
         "loglikelihood": Series.of(-nats),
     }
     if task.items[0].prompt is not None:
-        series["acc"] = Series.of(found.greedy)
-    if head:
+        series["acc"] = Series.of(np.concatenate([part.greedy for part in parts]))
+    if head and not rest:
         series["kl"] = Series.per(sums(_divergence(head, found), tokens), tokens)
+    summaries = {"kl": float(_divergence(head, found).mean())} if head and rest else {}
     own = None if base else Head(text, found.others, found.of_others)
-    return replace(blank, series=series, logprobs=-nats, head=own)
+    return replace(blank, series=series, summaries=summaries, logprobs=-nats, head=own)
 
 
 def sums(values: Vector, sizes: list[int]) -> Vector:
@@ -115,7 +124,7 @@ def _generate(model: LanguageModel, task: Task, rules: Generate, blank: Scores) 
     ]
     written = model.generate(prompts, rules.until, rules.max_tokens)
     right = [
-        items.extract(text, rules.extract, rules.ignore) == item.endings[0]
+        patterns.extract(text, rules.extract, rules.ignore, item.row.where) == item.endings[0]
         for item, text in zip(task.items, written, strict=True)
     ]
     return replace(

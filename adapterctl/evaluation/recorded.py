@@ -10,6 +10,8 @@ from adapterctl.data.rows import Row, read_rows
 from adapterctl.errors import InputError, UsageError
 from adapterctl.evaluation.scores import Scores, Series, excerpt
 
+MAX_METRICS = 200
+
 _ID, _TEXT, _WEIGHT = "id", "text", "weight"
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "overall")
 
@@ -28,6 +30,11 @@ def read_items(path: Path, metrics: Sequence[str] = ()) -> Scores:
     names = [name.lower() for name in metrics] or sorted(fields - {_ID, _TEXT, _WEIGHT})
     if not names:
         raise InputError(f"{path} has no scores.", hint="Add a field for each metric, such as acc.")
+    if len(names) > MAX_METRICS:
+        raise InputError(
+            f"{path} has {len(names):,} metrics; the limit is {MAX_METRICS}.",
+            hint="Name those to keep with --metric.",
+        )
     weights = np.array([_weight(row) if _WEIGHT in fields else 1.0 for row in rows.values()])
     try:
         columns = {name: np.array([row.number(name) for row in rows.values()]) for name in names}

@@ -2,16 +2,23 @@
 
 import io
 import json
+import zipfile
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adapterctl.errors import InputError
+
 Vector = NDArray[np.float64]
 Origin = Literal["run", "lm-eval", "recorded"]
 
 _EXCERPT_LENGTH = 160
+
+
+class DamagedScoresError(InputError):
+    """Stored bytes are not those that `Scores.to_bytes` wrote."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +113,32 @@ class Scores:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        arrays = np.load(io.BytesIO(data), allow_pickle=False)
+        """The archive's checksums show damage, and what it holds must then fit together."""
+        try:
+            scores = cls._from_arrays(_arrays(data))
+            scores._check()
+        except Exception as error:  # zipfile and NumPy have a dozen kinds between them.
+            raise DamagedScoresError(f"The stored scores are damaged: {error}.") from error
+        return scores
+
+    def _check(self) -> None:
+        texts = [self.origin, self.protocol, *self.items, *self.excerpts, *self.summaries]
+        each = [
+            vector for found in self.series.values() for vector in (found.values, found.weights)
+        ]
+        if not (
+            all(isinstance(text, str) for text in texts)
+            and all(isinstance(value, float) for value in self.summaries.values())
+            and len(set(self.items)) == len(self.items) == len(self.excerpts)
+            and all(vector.shape == (len(self.items),) for vector in each)
+            and all(found.weights.sum() for found in self.series.values())
+            and self.logprobs.ndim == 1
+            and (self.head is None or self.head.tokens.shape == self.head.logprobs.shape)
+        ):
+            raise ValueError("their parts do not fit together")
+
+    @classmethod
+    def _from_arrays(cls, arrays: dict[str, Any]) -> Self:
         about = json.loads(arrays["about"].tobytes())
         flags = about["exponential"]
         series = map(Series, arrays["values"], arrays["weights"], flags.values())
@@ -120,6 +152,20 @@ class Scores:
 
 
 _PLAIN_FIELDS = ("origin", "items", "excerpts", "summaries", "protocol")
+
+
+def _arrays(data: bytes) -> dict[str, Any]:
+    """As `np.load`, which would allocate whatever an array's header asked for."""
+    arrays = {}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(member.file_size for member in archive.infolist()) > len(data):
+            raise ValueError("they claim more bytes than they have")
+        for name in archive.namelist():
+            np.lib.format.read_magic(file := io.BytesIO(archive.read(name)))
+            shape, by_column, kind = np.lib.format.read_array_header_1_0(file)
+            flat = np.frombuffer(file.getbuffer()[file.tell() :], kind)
+            arrays[name.removesuffix(".npy")] = flat.reshape(shape, order="F" if by_column else "C")
+    return arrays
 
 
 def excerpt(text: str) -> str:

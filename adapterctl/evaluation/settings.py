@@ -1,17 +1,18 @@
 """What a suite file may say. docs/suites.md describes each field."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from adapterctl.data.answers import Form
 from adapterctl.data.templates import Template
 from adapterctl.errors import InputError
+from adapterctl.evaluation import patterns, plain_yaml
 
+_FAULTS_SHOWN = 20
 _SHARES = (
     *("acc", "acc_norm", "prob", "exact_match"),
     *("accuracy", "f1", "precision", "recall", "auc", "iou"),
@@ -29,27 +30,11 @@ def _template(source: str) -> str:
     return source
 
 
-def _pattern(source: str) -> str:
-    try:
-        groups = re.compile(source).groups
-    except re.error as error:
-        raise ValueError(f"is not a regular expression: {error}") from error
-    if groups > 1:
-        raise ValueError("has more than one group. Write the others as (?:...)")
-    return source
-
-
-def _not_flag(value: object) -> object:
-    if isinstance(value, bool):  # YAML reads yes as true, and pydantic reads that as 1.
-        raise ValueError("must be a number")
-    return value
-
-
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1, max_length=1000)]
 Metric = Annotated[Name, AfterValidator(str.lower)]
 Text = Annotated[str, AfterValidator(_template)]
-Pattern = Annotated[str, AfterValidator(_pattern)]
-Margin = Annotated[float, BeforeValidator(_not_flag), Field(ge=0, allow_inf_nan=False)]
+Pattern = Annotated[str, AfterValidator(patterns.checked)]
+Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class _Strict(pydantic.BaseModel):
@@ -73,10 +58,14 @@ class _Task(_Strict):
         return _HIGHER_IS_BETTER[self.metric.partition(",")[0]]
 
     @property
+    def is_share(self) -> bool:
+        """Whether its metric lies between 0 and 1, unless it is in percent."""
+        return self.metric.partition(",")[0] in _SHARES
+
+    @property
     def margin_in_points(self) -> bool:
-        """Whether a margin makes sense only if its metric, a share, is in percent."""
-        largest = max(self.max_drop or 0, self.min_gain or 0)
-        return self.metric.partition(",")[0] in _SHARES and largest >= 1
+        """Whether a margin makes sense only if its metric is in percent."""
+        return self.is_share and max(self.max_drop or 0, self.min_gain or 0) >= 1
 
     @model_validator(mode="after")
     def _check_margins(self) -> Self:
@@ -177,32 +166,14 @@ class SuiteFile(_Strict):
     tasks: list[Annotated[Settings, Field(discriminator="kind")]] = Field(min_length=1)
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would let a repeated key, or one with nothing after it, drop a margin."""
-        seen = set()
-        for key, value in (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode)):
-            if key.value in seen or (key.value in ("max_drop", "min_gain") and value.value == ""):
-                fault = "is set twice" if key.value in seen else "has no value"
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} {fault}", key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def parse(text: str, path: Path) -> SuiteFile:
-    try:
-        found = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}," if mark else path
-        reason = getattr(error, "problem", error)
-        raise InputError(f"{where} is not valid YAML: {reason}.") from error
+    found, nodes = plain_yaml.load(text, path)
     if not isinstance(found, dict):
         raise InputError(f"{path} is not a suite: it has no tasks.", hint="See docs/suites.md.")
     try:
         return SuiteFile.model_validate(found)
     except pydantic.ValidationError as error:
-        faults = [_fault(fault, yaml.compose(text, _Loader)) for fault in error.errors()]
+        faults = [_fault(fault, nodes) for fault in error.errors()[:_FAULTS_SHOWN]]
         raise InputError(f"{path} is not a valid suite.", faults) from error
 
 
@@ -217,7 +188,7 @@ def _fault(fault: Any, node: Any) -> str:
             node, subject = (inside[step], step) if step in inside else (node, subject)
     reason = {
         "extra_forbidden": " is not a setting here",
-        "missing": f" needs {fault['loc'][-1]}",
+        "missing": f" needs {steps[-1] if steps else ''}",
         "string_type": " must be text. Put it in quotation marks",
         "union_tag_not_found": " needs kind",
         "value_error": f" {fault.get('ctx', {}).get('error')}",

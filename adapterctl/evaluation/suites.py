@@ -1,15 +1,17 @@
 """Load a suite with its data. It is known by what it asks, not by how or where it was saved."""
 
 import os
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import yaml
 
-from adapterctl.data.rows import parse_rows
-from adapterctl.documents import decode, digest_of, read_document
-from adapterctl.errors import InputError
+from adapterctl.data.rows import Row, parse_rows
+from adapterctl.documents import MAX_DOCUMENT_BYTES, decode, digest_of, read_document
+from adapterctl.errors import InputError, size
 from adapterctl.evaluation import items, settings
 from adapterctl.evaluation.items import Item
 from adapterctl.evaluation.settings import Generate, Harness, Passages, Recorded, Settings
@@ -104,14 +106,19 @@ def load_suite(name_or_path: str | os.PathLike[str]) -> Suite:
             hint=f"Give a suite's file, or one of the built-in ones: {', '.join(built_in())}.",
         )
     found = settings.parse(decode(read_document(path), path), path)
-    names = [task.name for task in found.tasks]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"{path} has two tasks named {twice}.")
+    [(commonest, times)] = Counter(task.name for task in found.tasks).most_common(1)
+    if times > 1:
+        raise InputError(f"{path} has two tasks named {commonest}.")
     name = path.absolute().parent.name if path.name == FILE else path.stem
-    return Suite(name, [_task(task, found.chat, path) for task in found.tasks], found.description)
+    read = cache(read_document)  # Tasks often share a file.
+    parsed = lru_cache(1)(lambda file: (read(file), parse_rows(read(file), file)))
+    tasks = [_task(task, found.chat, path, parsed) for task in found.tasks]
+    return Suite(name, tasks, found.description)
 
 
-def _task(found: Settings, chat: bool, suite: Path) -> Task:
+def _task(
+    found: Settings, chat: bool, suite: Path, parsed: Callable[[Path], tuple[bytes, list[Row]]]
+) -> Task:
     if isinstance(found, Recorded):
         return Task(found)
     chat = chat if found.chat is None else found.chat
@@ -123,10 +130,9 @@ def _task(found: Settings, chat: bool, suite: Path) -> Task:
             f"There is no file {path}, which task {found.name} reads.",
             hint=f"Its data is relative to {suite}.",
         )
-    data = read_document(path)
+    data, rows = parsed(path)
     has_prompt = not isinstance(found, Passages) or found.text is None
-    built = items.build(found, parse_rows(data, path))
-    return Task(found, chat and has_prompt, built, {f"data{path.suffix}": data})
+    return Task(found, chat and has_prompt, items.build(found, rows), {f"data{path.suffix}": data})
 
 
 def _included(include: str, suite: Path) -> dict[str, bytes]:
@@ -140,4 +146,9 @@ def _included(include: str, suite: Path) -> dict[str, bytes]:
     kept = [n for n in names if not any(part.startswith((".", "__pycache__")) for part in n.parts)]
     if not kept:
         raise InputError(f"There are no task files in {folder}, which {suite} includes.")
+    if (nbytes := sum((folder / name).stat().st_size for name in kept)) > MAX_DOCUMENT_BYTES:
+        raise InputError(
+            f"{suite} includes {size(nbytes)} of files; the limit is {size(MAX_DOCUMENT_BYTES)}.",
+            hint="Keep large data elsewhere, and name it in the task's file by its whole path.",
+        )
     return {name.as_posix(): read_document(folder / name) for name in kept}

@@ -15,8 +15,28 @@ _MOST_EXTRA = 2048  # How far a pack may outgrow its width for the sake of a sha
 class Batch:
     tokens: Indices  # (rows, width)
     places: dict[int, Indices]  # For each sequence, where its tokens lie in `tokens.flat`.
-    positions: Indices | None = None  # (width,), for a pack.
-    visible: NDArray[np.bool_] | None = None  # (width, width): what each token attends to.
+    branches: bool = False  # Whether it is a pack that needs its own positions and mask.
+
+    @property
+    def positions(self) -> Indices:
+        """(width,), for a pack."""
+        positions = np.zeros(self.tokens.shape[1], np.int64)
+        for path in self.places.values():
+            positions[path] = np.arange(len(path))
+        return positions
+
+    @property
+    def visible(self) -> NDArray[np.bool_] | None:
+        """(width, width): what each token attends to. A whole suite's would take gigabytes."""
+        if not self.branches:
+            return None
+        # Sorted sequences lay the tree out depth first, so a token's descendants follow it.
+        order = np.arange(self.tokens.shape[1])
+        last = order.copy()
+        for path in self.places.values():
+            last[path] = np.maximum(last[path], path[-1])
+        visible: NDArray[np.bool_] = (order <= order[:, None]) & (order[:, None] <= last)
+        return visible
 
 
 def packs(sequences: dict[int, list[int]], width: int) -> Iterator[Batch]:
@@ -50,17 +70,7 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def _pack(tokens: list[int], places: dict[int, Indices]) -> Batch:
-    if max(map(len, places.values())) == len(tokens):  # It never branches, so it needs no mask.
-        return Batch(np.array([tokens]), places)
-    positions = np.zeros(len(tokens), np.int64)
-    visible = np.zeros((len(tokens), len(tokens)), np.bool_)
-    laid = 0
-    for path in places.values():
-        for depth in range(int(np.searchsorted(path, laid)), len(path)):
-            positions[path[depth]] = depth
-            visible[path[depth], path[: depth + 1]] = True
-        laid = max(laid, path[-1] + 1)
-    return Batch(np.array([tokens]), places, positions, visible)
+    return Batch(np.array([tokens]), places, max(map(len, places.values())) < len(tokens))
 
 
 def rows(sequences: dict[int, list[int]], budget: int) -> Iterator[Batch]:

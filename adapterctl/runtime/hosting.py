@@ -13,7 +13,7 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
 from adapterctl.adapters.keys import as_saved
 from adapterctl.adapters.peft_layers import load_all, peft_config, to_torch
-from adapterctl.documents import parse_object, unpacked
+from adapterctl.documents import digest_of, parse_object, unpacked
 from adapterctl.errors import InputError, UsageError, some
 from adapterctl.runtime import bottlenecks, loading
 from adapterctl.runtime.attaching import attach, twin_of
@@ -96,7 +96,9 @@ class Host:
             for p in reference.layout.parameters.values()
             if p.sized_by
         }
-        key: tuple[object, ...] = (base.folder, reference.scheme, architecture)
+        # A folder may be written again in the course of a fleet.
+        content = (digest_of(base.config), *(shard.stamp for shard in base.shards.values()))
+        key: tuple[object, ...] = (base.folder, content, reference.scheme, architecture)
         if reference.resized.items() - sizes:  # Its resized tables are filled from the adapter.
             key += tuple(found.binding.adapter.digest for found in reference.attachments)
         if key not in self._untouched:

@@ -67,8 +67,15 @@ class LanguageModel:
         )
 
     def request(self, prompt: str, ending: str, where: str) -> Request:
+        return self.requests(prompt, [ending], where)[0]
+
+    def requests(self, prompt: str, endings: Sequence[str], where: str) -> list[Request]:
         # A prompt's trailing space belongs to the next word's token.
-        if context := self.encode(prompt.rstrip()) if prompt.strip() else []:
+        context = self.encode(prompt.rstrip()) if prompt.strip() else []
+        return [self._request(context, prompt, ending, where) for ending in endings]
+
+    def _request(self, context: list[int], prompt: str, ending: str, where: str) -> Request:
+        if context:
             whole = context + self.encode(prompt + ending)[len(context) :]
         else:
             context = [self._start[0]]
@@ -142,7 +149,7 @@ class LanguageModel:
             return str(self.tokenizer.decode(list(written), skip_special_tokens=True))
 
         def has_stopped(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            found = [any(stop in text_of(row) for stop in until) for row in tokens.tolist()]
+            found = [any(s in text for s in until) for text in map(text_of, tokens.tolist())]
             return torch.tensor(found, device=tokens.device)
 
         pad = min(ends, default=self._start[0])

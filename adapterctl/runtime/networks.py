@@ -26,6 +26,7 @@ _NOISE = 1e-3
 _LOGITS_AT_A_TIME = 1 << 24  # 64 MB of them.
 # A pack's attention is quadratic in its width. These just keep the matrix products busy.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 320, 2048
+_LONGEST_PACKED = 8192  # So is its mask, which takes 0.6 GB by here. Without one, memory is linear.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ class Network:
     def batches(self, sequences: Sequence[list[int]]) -> list[Batch]:
         # A pack's mask replaces the sliding window's, so only what fits in the window is packed.
         window = getattr(self.config, "sliding_window", None) or math.inf
-        longest_packed = window if self.follows_masks else 0
+        longest_packed = min(window, _LONGEST_PACKED) if self.follows_masks else 0
         groups: dict[tuple[bool, bool], dict[int, list[int]]] = {}
         for number, sequence in enumerate(sequences):
             kind = (len(sequence) <= longest_packed, len(sequence) > self.rescaled_beyond)
@@ -128,7 +129,7 @@ class Network:
     def _inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         tokens = torch.as_tensor(batch.tokens)
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        if batch.visible is not None:
+        if batch.branches:
             mask = torch.where(torch.as_tensor(batch.visible), 0.0, torch.finfo(torch.float32).min)
             inputs["attention_mask"] = mask[None, None]
             inputs["position_ids"] = torch.as_tensor(batch.positions)[None]

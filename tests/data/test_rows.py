@@ -1,12 +1,11 @@
 import csv
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import adapterctl
-from adapterctl.data.rows import Example, Row, read_examples, read_rows
+from adapterctl.data.rows import Example, read_examples, read_rows
 from adapterctl.data.templates import Template
 
 
@@ -76,10 +75,34 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, delimiter):
 
 
 def test_a_rows_text_is_never_taken_for_a_template():
-    row = Row({"a": "{b} {0.__class__} {{", "b": 2}, Path(), 1)
-    assert Template.parse("{{{a}}} {B}").fill(row) == "{{b} {0.__class__} {{} 2"
+    pieces = Template.parse("{{{a}}} {b}").pieces({"a": "{b} {0.__class__} {{", "b": "2"})
+    assert "".join(pieces) == "{{b} {0.__class__} {{} 2"
 
 
 def test_empty_cells_do_not_make_an_empty_example(tmp_path):
     (path := tmp_path / "rows.csv").write_text("prompt,completion,text\n,,hello there\n")
     assert read_examples(path) == [Example("", "hello there")]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("prompt,completion\nhi, there\n", " there"),
+        ("prompt, completion\nhi, there\n", "there"),
+        ('prompt, completion\nhi, " there"\n', " there"),
+        ("prompt, completion\nhi,there\n", "there"),
+        ("n,   completion\n 1,   there\n", None),
+        ("completion, n\nthere,    1.5\n", "there"),
+        ('"city, state",completion\nhi, there\n', " there"),
+        ("prompt, completion\nhi,  there\n", None),
+        ("completion, prompt\n there, hi\n", None),
+        ("n, prompt, completion\n1,hi, there\n", None),
+    ],
+)
+def test_a_leading_space_is_kept_or_asked_about(text, wanted, tmp_path):
+    (path := tmp_path / "rows.csv").write_text(text)
+    if wanted is None:
+        with pytest.raises(adapterctl.InputError, match="line 2, has a space before 'there'"):
+            read_rows(path)
+    else:
+        assert read_rows(path)[0].text("completion") == wanted

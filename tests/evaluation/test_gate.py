@@ -3,12 +3,22 @@
 import dataclasses
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 import adapterctl
+from adapterctl.registry.database import Database
 from tests.support.files import WEIGHTS, edit_json, edit_tensors, run_cli
-from tests.support.language import choice_task, save_tokenizer, text_task, write_rows, write_suite
+from tests.support.language import (
+    choice_task,
+    questions,
+    save_tokenizer,
+    text_task,
+    write_rows,
+    write_suite,
+)
 
 
 @pytest.fixture
@@ -62,6 +72,7 @@ def test_scores_follow_content_and_not_paths_names_or_margins(base, gentle, suit
             lambda: edit_json(renamed / "adapter_config.json", lora_alpha=7),
             lambda: edit_json(moved / "config.json", rms_norm_eps=1e-3),
             lambda: save_tokenizer(moved, adds_start=False),
+            lambda: save_tokenizer(moved, adds_start=False, chat="{{ messages[0].content }}"),
             lambda: edit_tensors(
                 moved / "model.safetensors", lambda t: t["model.norm.weight"].neg_()
             ),
@@ -86,6 +97,27 @@ def test_the_base_is_scored_once_for_all_its_adapters(gentle, harsh, suite, monk
         label for label in (first.base, first.candidate, second.candidate) for _ in "12"
     ]
     assert second.tasks[1].kl > first.tasks[1].kl > 0
+
+
+def test_damaged_scores_are_worked_out_again(gentle, suite, loads):
+    first = adapterctl.gate(gentle, suite=suite)
+    with closing(sqlite3.connect(Database().file)) as connection, connection:
+        connection.execute("UPDATE results SET scores = substr(scores, 1, 500)")
+    assert adapterctl.gate(gentle, suite=suite) == adapterctl.gate(gentle, suite=suite) == first
+    assert len(loads) == 2
+
+
+def test_a_large_task_has_its_kl_from_its_first_tokens(base, harsh, tmp_path, monkeypatch):
+    rows = questions()
+    whole, start = (
+        verdict_of(harsh, suite=write_suite(tmp_path, text_task(limit=n))).tasks[0] for n in (12, 3)
+    )
+    tokens = sum(len(base.tokenizer.encode(row["text"])) for row in rows[:3])
+    monkeypatch.setattr("adapterctl.evaluation.measuring.MAX_KL_TOKENS", tokens)
+    monkeypatch.setenv("ADAPTERCTL_HOME", str(tmp_path / "another"))
+    (found,) = verdict_of(harsh, suite=write_suite(tmp_path, text_task())).tasks
+    assert (found.candidate, found.kl) == pytest.approx((whole.candidate, start.kl), rel=1e-4)
+    assert found.kl != pytest.approx(whole.kl, rel=1e-3)
 
 
 def test_a_release_is_a_second_baseline(gentle, harsh, tmp_path):

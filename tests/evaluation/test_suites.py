@@ -139,6 +139,13 @@ def test_its_files_stand_alone(tmp_path):
         ("kind: choice\nprompt: x\nprompt: y", "line 6, .* prompt is set twice"),
         ("kind: generate\nprompt: x\nextract: '('", "extract is not a regular expression"),
         ("kind: generate\nprompt: x\nanswer_extract: z", "line 1, has no answer"),
+        ("kind: generate\nprompt: x\nextract: '(a{9999}){9999}'", "too many repeats"),
+        ("kind: text\ntext: '{text:>999999999}'", "braces that do not just name"),
+        ("kind: text\ntext: '{text[0]}'", "has no field 'text.0.'"),
+        ("kind: text\ntext: x\nlimit: yes", "Line 6: limit"),
+        ("kind: text\ntext: x\nmax_drop: 1:30", "Line 6: max_drop"),
+        ("kind: text\ntext: !!bool x", "line 5, is not valid YAML"),
+        ('kind: text\ntext: "\\ud800"', "line 5, .* is not text"),
         ("kind: quiz", "Line 2: .*'choice', 'text'"),
         ("kind: [", "is not valid YAML"),
     ],
@@ -148,6 +155,17 @@ def test_a_mistake_in_a_suite_is_named(lines, cause, tmp_path):
     path.write_text("tasks:\n- name: a\n  data: rows.jsonl\n  " + lines.replace("\n", "\n  "))
     with pytest.raises(adapterctl.InputError, match=cause):
         load_suite(path)
+
+
+def test_yaml_guesses_no_types_and_its_aliases_work(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"yes": "y", "no": "n", "answer": 0}] * 12)
+    (tmp_path / "suite.yaml").write_text(
+        "tasks:\n- &first {name: 2024, kind: choice, data: rows.jsonl, prompt: x,\n"
+        "    choices: [yes, no], limit: 010, max_drop: 1e-2, chat: no}\n"
+        "- {<<: *first, name: other, limit: null, max_drop: .5}\n"
+    )
+    found = [(t.name, len(t.items), t.settings.max_drop) for t in load_suite(tmp_path).tasks]
+    assert found == [("2024", 10, 0.01), ("other", 12, 0.5)]
 
 
 def test_an_unknown_metric_needs_its_direction(tmp_path):
