@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -8,12 +9,22 @@ import click
 import adapterctl
 from adapterctl.cli import completion, options
 from adapterctl.cli.frame import progress_bar, table, verb
-from adapterctl.errors import UsageError
+from adapterctl.errors import InconclusiveError, RefusedError, UsageError
 
 
-def _render(result: adapterctl.Verdict | adapterctl.Fleet) -> Iterator[str]:
+@dataclass(frozen=True, slots=True)
+class _Unscored:
+    """The keys that scripts rely on, for a gate that a wrong base or missing scores ended."""
+
+    verdict: str
+    tasks: tuple[()] = ()
+
+
+def _render(result: adapterctl.Verdict | adapterctl.Fleet | _Unscored) -> Iterator[str]:
     from adapterctl.reports import wording
 
+    if isinstance(result, _Unscored):
+        return
     if isinstance(result, adapterctl.Fleet):
         yield from table(wording.fleet_table(result, wording.printable), indent="")
         yield from result.notes + [wording.tally(result)] * (result.verdict == "pass")
@@ -57,7 +68,16 @@ def command(
     many = {name: arguments.pop(name) for name in ("alias", "tags", "scheduler")}
     with progress_bar("Scoring", in_bytes=False) as progress:
         if len(references) == 1 and not any(many.values()):
-            return adapterctl.gate(references[0], html=html, progress=progress, **arguments)
+            return _gate(references[0], html=html, progress=progress, **arguments)
         if html is not None:
             raise UsageError("--html is for one adapter. For many, run `adapterctl report`.")
         return adapterctl.gate_many(references, progress=progress, **many, **arguments)
+
+
+def _gate(reference: str, **arguments: Any) -> adapterctl.Verdict:
+    try:
+        return adapterctl.gate(reference, **arguments)
+    except (RefusedError, InconclusiveError) as error:
+        verdict = "refuse" if isinstance(error, RefusedError) else "inconclusive"
+        vars(error).setdefault("result", _Unscored(verdict))
+        raise

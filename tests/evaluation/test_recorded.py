@@ -27,6 +27,8 @@ def test_a_vision_adapter_is_gated_on_its_owners_scores(vision, tmp_path):
     assert "200 items" in run("eval", "record", vision, "--task", "photos", "--items", after).stdout
     lacking = run("gate", vision, "--suite", suite)
     assert (lacking.exit_code, "--baseline" in lacking.stderr) == (4, True)
+    printed = json.loads(run("gate", vision, "--suite", suite, "--json").stdout)
+    assert (printed["verdict"], printed["tasks"]) == ("inconclusive", [])
     adapterctl.eval_record(vision, "photos", items=before, baseline=True)
     (found,) = adapterctl.gate(vision, suite=suite).tasks
     assert (found.baseline, found.candidate, found.evidence) == (0.7, 0.9, "paired")
@@ -52,6 +54,14 @@ def test_a_margin_in_points_is_not_held_against_scores_that_are_shares(vision, t
     adapterctl.eval_record(vision, "a", scores={"acc": 90}, baseline=True)
     adapterctl.eval_record(vision, "a", scores={"acc": 89})
     assert adapterctl.gate(vision, suite=suite).verdict == "pass"
+
+
+def test_a_percentage_is_not_taken_for_a_gain_over_a_share(vision, tmp_path):
+    task = {"name": "a", "kind": "recorded", "metric": "acc", "max_drop": 0.02}
+    adapterctl.eval_record(vision, "a", scores={"acc": 0.9}, baseline=True)
+    adapterctl.eval_record(vision, "a", scores={"acc": 55})
+    with pytest.raises(adapterctl.InputError, match="in percent"):
+        adapterctl.gate(vision, suite=write_suite(tmp_path, task))
 
 
 def test_weights_make_a_corpus_rate_and_metrics_can_be_chosen(tmp_path):
