@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/gate.yml.
+# Copy this to .github/workflows/gate.yml, and fill in OWNER and TAG.
 name: Gate the adapter
 
 on: pull_request
@@ -17,18 +17,26 @@ jobs:
         with:
           lfs: true
       # The base and its scores. They are found by content, so an old cache is never a wrong one.
-      - uses: actions/cache@v4
+      - id: cache
+        uses: actions/cache/restore@v4
         with:
           path: |
             .adapterctl-home
             .huggingface/hub
-          key: adapterctl-${{ github.run_id }}
+          key: adapterctl-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: adapterctl-
       - id: gate
-        uses: ./ # In your repository, name this one: OWNER/adapterctl@TAG.
+        uses: OWNER/adapterctl@TAG # The repository that you install adapterctl from.
         with:
           adapter: out/adapter
           suite: general
+      - if: always() # After a refusal too, when the next try is soonest.
+        uses: actions/cache/save@v4
+        with:
+          path: |
+            .adapterctl-home
+            .huggingface/hub
+          key: ${{ steps.cache.outputs.cache-primary-key }}
       - if: always()
         uses: actions/upload-artifact@v4
         with:

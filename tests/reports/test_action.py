@@ -6,9 +6,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from string import Template
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from adapterctl.cli.gate import command
 from tests.support.files import ROOT, unavailable
@@ -30,7 +32,8 @@ def test_actionlint_accepts_the_example_and_the_actions_own_steps(tmp_path):
     workflows.mkdir(parents=True)
     (tmp_path / ".git").mkdir()
     shutil.copy(ROOT / "action.yml", tmp_path)
-    shutil.copy(ROOT / "examples" / "ci" / "github.yml", workflows)
+    example = (ROOT / "examples" / "ci" / "github.yml").read_text()
+    (workflows / "gate.yml").write_text(example.replace("OWNER/adapterctl@TAG", "./"))
     # actionlint reads an action's inputs and outputs, but checks steps only in a workflow.
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
     job = {"runs-on": "ubuntu-latest", "steps": STEPS}
@@ -64,8 +67,10 @@ def test_the_action_passes_its_inputs_on_whole_and_ends_as_the_gate_does(code, v
     assert [*parsed["references"], parsed["against"], parsed["base"]] == [*given.values(), None]
 
 
-def test_the_gitlab_job_keeps_the_reports_that_it_writes():
+def test_the_gitlab_job_installs_from_git_and_keeps_the_reports_that_it_writes():
     job = yaml.safe_load((ROOT / "examples" / "ci" / "gitlab.yml").read_text())["gate"]
     parsed = command.make_context("gate", shlex.split(job["script"][-1])[2:]).params
+    wanted = Requirement(Template(shlex.split(job["script"][0])[-1]).substitute(job["variables"]))
+    assert (wanted.name, wanted.url[:4]) == ("adapterctl", "git+")  # Not the user's own project.
     kept = job["artifacts"]
     assert ([parsed["markdown"]], parsed["junit"]) == (kept["paths"], kept["reports"]["junit"])
