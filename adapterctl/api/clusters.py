@@ -1,15 +1,22 @@
 """A Dask cluster, as a standard executor."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from adapterctl.errors import InputError, install_hint
 
 
 @contextmanager
-def executor(address: str, tidy: Callable[[], None]) -> Iterator[Executor]:
-    """Each worker runs ``tidy`` at the end. Dask's own settings apply, such as those for TLS."""
+def executor(
+    address: str, common: object, tidy: Callable[[], None]
+) -> Iterator[tuple[Executor, Any]]:
+    """Also yields an argument that stands for ``common``, which then travels once to each worker.
+
+    Each worker runs ``tidy`` at the end. Dask's own settings apply, such as those for TLS.
+    """
     try:
         from distributed import Client
     except ImportError as error:
@@ -22,7 +29,9 @@ def executor(address: str, tidy: Callable[[], None]) -> Iterator[Executor]:
         if not client.nthreads():
             raise InputError(f"The Dask scheduler at {address} has no workers.")
         try:
-            yield client.get_executor(pure=False)
+            # As a task's result, it can be made again when workers die. Scattered data can't.
+            shared = client.submit(pickle.loads, pickle.dumps(common), pure=False)
+            yield client.get_executor(pure=False), shared
         finally:
             with suppress(OSError):
                 client.run(tidy, on_error="ignore")

@@ -5,13 +5,13 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from adapterctl.api import clusters, inputs, selection, sources, stored
+from adapterctl.api import clusters, inputs, rosters, selection
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.judging import Judge, Terms
 from adapterctl.api.promotion import open_suite
@@ -23,7 +23,6 @@ from adapterctl.evaluation.fleet import EXIT_CODES, Fleet, Gated, gravest
 from adapterctl.parallel import Progress, Workers
 from adapterctl.registry import addresses
 from adapterctl.registry.database import Database
-from adapterctl.registry.results import quantisation_of
 from adapterctl.reports import files, wording
 
 
@@ -74,7 +73,7 @@ def gate_many(
         reports = files.prepared(force, markdown=markdown, junit=junit)
         (loaded := open_suite(suite)).require_margins()
         versions, notes = selection.matching(alias, tags or {}, model.get("base"), workers)
-        groups = dict(_planned(found, workers) for found in (*given, *map(str, versions)))
+        groups = rosters.by_base(given, versions)
         if scheduler is not None:  # A worker has a working folder of its own.
             against, model["base"] = _anywhere(against), _anywhere(model.get("base"))
         terms = Terms(loaded, against, Options(device, trust_remote_code, keeps_base=True), model)
@@ -92,24 +91,6 @@ def gate_many(
     return fleet
 
 
-def _planned(location: Location, workers: Workers) -> tuple[str, tuple[str, str]]:
-    """What to call it, and a key that puts those on one base together.
-
-    A version goes by its number, so that a promotion during the run changes nothing.
-    """
-    # A `Path` is never a name in the registry, and its text must not become one.
-    label = location if isinstance(location, str) else os.path.join(os.curdir, location)  # noqa: PTH118
-    with suppress(AdapterctlError, OSError):  # Its own turn will say what is wrong.
-        if reference := sources.in_registry(location):
-            (version,) = stored.look_up([reference])
-            base, training = version.draft.pin.base, version.draft.training
-            return str(version.reference), (str(base.name), quantisation_of(training))
-        adapter = sources.read(location, workers)
-        training = adapter.training.as_json() if adapter.training else {}
-        return label, (str(adapter.base), quantisation_of(training))
-    return label, ("", "")
-
-
 def _anywhere(location: Location | None) -> Location | None:
     return Path(location).absolute() if location and os.path.lexists(location) else location
 
@@ -121,10 +102,10 @@ def _outcomes(
         judge = Judge(terms)
         yield from (_gated(reference, partial(_judged, judge, reference)) for reference in queue)
         return
+    run = shared = _Run(uuid.uuid4().hex, Database().settings()["identity"], terms)
     if isinstance(scheduler, str):
-        scheduler = cleanup.enter_context(clusters.executor(scheduler, _forget))
-    run = _Run(uuid.uuid4().hex, Database().settings()["identity"], terms)
-    futures = {scheduler.submit(_work, run, _anywhere(one) or one): one for one in queue}
+        scheduler, shared = cleanup.enter_context(clusters.executor(scheduler, run, _forget))
+    futures = {scheduler.submit(_work, shared, _anywhere(one) or one): one for one in queue}
     cleanup.callback(_judges.pop, run.key, None)  # An executor's threads leave their base here.
     for future in futures:
         cleanup.callback(future.cancel)

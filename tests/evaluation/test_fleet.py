@@ -4,27 +4,45 @@ import json
 import os
 import shutil
 import signal
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
+import dask
 import peft
 import pytest
 from click.testing import CliRunner
 from distributed import LocalCluster
+from distributed.utils import get_mp_context
 
 import adapterctl
+from adapterctl.adapters import reading
+from adapterctl.api import stored
 from adapterctl.cli.gate import command
 from tests.support import backends
-from tests.support.files import WEIGHTS
+from tests.support.files import WEIGHTS, edit_tensors
 from tests.support.language import choice_task, text_task, write_suite
 
 
 @pytest.fixture
 def suite(tmp_path):
     return write_suite(tmp_path, choice_task(max_drop=0.5), text_task())
+
+
+@pytest.fixture
+def forked_workers():
+    """Workers, and a dead one's successor, fork from a new process that imports torch once."""
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        slow = [
+            "adapterctl.api.fleet",
+            "adapterctl.runtime.hosting",
+            "adapterctl.evaluation.measuring",
+        ]
+        get_mp_context().set_forkserver_preload(
+            ["distributed", *slow, "transformers.models.llama.modeling_llama"]
+        )
+        yield
 
 
 def fleet_of(*arguments, **options):
@@ -103,8 +121,40 @@ def test_an_alias_and_tags_choose_versions_and_each_meets_its_own_release(gentle
     ]
 
 
+def test_the_plan_takes_one_look_at_the_registry_and_none_at_tensors(
+    gentle, harsh, suite, monkeypatch
+):
+    for name in "abc":
+        adapterctl.Registry().add(gentle, name, tags={"team": name})
+    asked, read = [], []
+    look_up, assemble = stored.look_up, reading.assemble
+    monkeypatch.setattr(stored, "look_up", lambda refs: asked.append(len(refs)) or look_up(refs))
+    monkeypatch.setattr(reading, "assemble", lambda *a: read.append(a[0]) or assemble(*a))
+    fleet_of([str(harsh), "a", "b:1"], tags={"team": "c"}, suite=suite)
+    assert (asked[0], sorted(read)) == (3, sorted([str(harsh), "a:1", "b:1", "c:1"]))
+    found = fleet_of(["a", "b:7", "c"], suite=suite).adapters
+    assert [(g.reference, g.verdict) for g in found] == [
+        ("a:1", "pass"),
+        ("b:7", "error"),
+        ("c:1", "pass"),
+    ]
+
+
+def test_a_base_that_is_written_again_during_a_run_is_loaded_again(
+    base, gentle, harsh, suite, tmp_path, loads
+):
+    copy = shutil.copytree(base.folder, tmp_path / "copy")
+
+    def rewrite(done, total):
+        edit_tensors(copy / "model.safetensors", lambda t: t["model.norm.weight"].neg_())
+
+    first, second = fleet_of([gentle, harsh], suite=suite, base=copy, progress=rewrite).adapters
+    assert len(loads) == 2
+    assert first.details.tasks[1].baseline != second.details.tasks[1].baseline
+
+
 def test_a_cluster_that_loses_a_worker_gives_the_verdicts_of_a_serial_run(
-    base, harsh, suite, tmp_path, monkeypatch
+    base, harsh, suite, tmp_path, monkeypatch, forked_workers
 ):
     folders = [harsh, *(base.train(tmp_path / str(n), size=0.01, seed=n).folder for n in range(7))]
 
@@ -121,13 +171,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_verdicts_of_a_serial_run(
         # Even with no dashboard, the scheduler serves HTTP, and by default on a fixed port.
         http = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
         with LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs=http, **options) as c:
-            killed = threading.Event()
+            sharing = []
 
             def kill_a_busy_worker(done, total):
                 busy = [w for w in c.scheduler.workers.values() if w.processing]
                 if done == 2:
+                    sharing.extend(busy)
                     os.kill(busy[0].pid, signal.SIGKILL)
-                    killed.set()
 
             spread = fleet_of(
                 tags={"fleet": "all"},
@@ -136,7 +186,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_verdicts_of_a_serial_run(
                 progress=kill_a_busy_worker,
             )
         gated = Counter(event.name for event in registry.log() if event.action == "gate")
-    assert killed.is_set()
+    assert len(sharing) == 2
     assert gated == {f"tenant-{number}": 1 for number in range(len(folders))}
     assert {found.verdict for found in serial.adapters} == {"pass", "refuse"}
     for ours, theirs in zip(serial.adapters, spread.adapters, strict=True):
