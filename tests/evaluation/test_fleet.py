@@ -33,15 +33,9 @@ def suite(tmp_path):
 @pytest.fixture
 def forked_workers():
     """Workers, and a dead one's successor, fork from a new process that imports torch once."""
-    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
-        slow = [
-            "adapterctl.api.fleet",
-            "adapterctl.runtime.hosting",
-            "adapterctl.evaluation.measuring",
-        ]
-        get_mp_context().set_forkserver_preload(
-            ["distributed", *slow, "transformers.models.llama.modeling_llama"]
-        )
+    settings = {"multiprocessing-method": "forkserver", "profile.enabled": False}
+    with dask.config.set({f"distributed.worker.{name}": to for name, to in settings.items()}):
+        get_mp_context().set_forkserver_preload(["tests.support.worker"])
         yield
 
 
