@@ -109,7 +109,7 @@ def load_suite(name_or_path: str | os.PathLike[str]) -> Suite:
     [(commonest, times)] = Counter(task.name for task in found.tasks).most_common(1)
     if times > 1:
         raise InputError(f"{path} has two tasks named {commonest}.")
-    name = path.absolute().parent.name if path.name == FILE else path.stem
+    name = (path.parent.name.strip(".") or FILE) if path.name == FILE else path.stem
     read = cache(read_document)  # Tasks often share a file.
     parsed = lru_cache(1)(lambda file: (read(file), parse_rows(read(file), file)))
     tasks = [_task(task, found.chat, path, parsed) for task in found.tasks]

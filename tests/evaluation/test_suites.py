@@ -168,6 +168,15 @@ def test_yaml_guesses_no_types_and_its_aliases_work(tmp_path):
     assert found == [("2024", 10, 0.01), ("other", 12, 0.5)]
 
 
+def test_a_suite_is_named_from_what_was_typed(tmp_path, monkeypatch):
+    write_suite(tmp_path / "evals", text_task())
+    monkeypatch.chdir(tmp_path / "evals")
+    assert [load_suite(typed).name for typed in ("../evals", "suite.yaml")] == [
+        "evals",
+        "suite.yaml",
+    ]
+
+
 def test_an_unknown_metric_needs_its_direction(tmp_path):
     with pytest.raises(adapterctl.InputError, match="needs higher_is_better"):
         load(tmp_path, {"name": "a", "kind": "recorded", "metric": "latency"})
