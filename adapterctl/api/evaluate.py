@@ -8,7 +8,7 @@ from typing import Unpack
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
 from adapterctl.api.promotion import open_suite
-from adapterctl.api.subjects import Opener
+from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, UsageError, io_errors
@@ -48,7 +48,8 @@ def eval_run(
 ) -> Evaluation:
     """Score an adapter or a merged folder, and its base; or with no reference, ``base`` alone."""
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
-        loaded, subject = open_suite(suite), Opener(workers, cleanup, **model).open(reference)
+        loaded = open_suite(suite)
+        subject = SubjectFinder(workers, cleanup, **model).open(reference)
         evaluator = Evaluator(loaded, Evidence(), Options(device, trust_remote_code, progress))
         evaluator.measure([subject.base, subject] if subject.base else [subject])
         found = {t.name: scores for t in loaded.tasks if (scores := evaluator.find(subject, t))}
@@ -70,7 +71,7 @@ def eval_import(
     """Store what lm-eval wrote. With ``baseline``, the scores are of the reference's base."""
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
         run = imported.read_run(expanded(results))
-        subject = _scored(Opener(workers, cleanup, **model), reference, baseline)
+        subject = _scored(SubjectFinder(workers, cleanup, **model), reference, baseline)
         # lm-eval's files do not identify weights, but they can show that two runs were swapped.
         if run.adapter and subject.base is None:
             raise InputError(f"{results} has the scores of {run.adapter}, not those of a base.")
@@ -101,12 +102,12 @@ def eval_record(
         else:
             names = [metrics] if isinstance(metrics, str) else metrics
             found = recorded.read_items(expanded(items), names)
-        subject = _scored(Opener(workers, cleanup, **model), reference, baseline)
+        subject = _scored(SubjectFinder(workers, cleanup, **model), reference, baseline)
         return _store(subject, {task: found})
 
 
-def _scored(opener: Opener, reference: Location | None, baseline: bool) -> Subject:
-    subject = opener.open(reference)
+def _scored(finder: SubjectFinder, reference: Location | None, baseline: bool) -> Subject:
+    subject = finder.open(reference)
     return subject.base if baseline and subject.base else subject
 
 

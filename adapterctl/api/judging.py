@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from adapterctl.api import sources
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
-from adapterctl.api.subjects import Opener
+from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import UsageError
 from adapterctl.evaluation import verdicts
@@ -33,11 +33,11 @@ class Judge:
     def decide(self, reference: Location) -> Verdict:
         against = _release_for(reference, self._terms.against)
         with Workers() as workers, ExitStack() as cleanup:
-            opener = Opener(workers, cleanup, **self._terms.model)
-            candidate = opener.open(reference)
+            finder = SubjectFinder(workers, cleanup, **self._terms.model)
+            candidate = finder.open(reference)
             assert candidate.base is not None
             subjects = [candidate.base, candidate]
-            release = None if against is None else opener.release(against)
+            release = None if against is None else finder.release(against)
             if release and release.key != candidate.key:
                 subjects.append(release)
             verdict = verdicts.decide(self._terms.suite, *self._evaluator.runs(subjects))

@@ -26,7 +26,7 @@ _EASILY_SWAPPED = ("prod", "production")
 
 
 @dataclass(frozen=True)
-class Opener(ModelChoices):
+class SubjectFinder(ModelChoices):
     workers: Workers
     cleanup: ExitStack
 
@@ -48,7 +48,8 @@ class Opener(ModelChoices):
         if _is_vacant(version):
             return None
         # A version is run as the registry has it, whatever was said of the candidate.
-        return Opener(self.workers, self.cleanup, ignore_fields=self.ignore_fields).open(reference)
+        plain = SubjectFinder(self.workers, self.cleanup, ignore_fields=self.ignore_fields)
+        return plain.open(reference)
 
     def _bare(self, model: Checkpoint, flags: Quantisation, *ingredients: Ingredient) -> Subject:
         scheme = route.choose(model, [i.adapter for i in ingredients], flags).trained_on
