@@ -20,7 +20,7 @@ MAX_ROWS = 2_000_000
 _LONGEST_PRINTED = 1_000_000  # Python's parser takes hundreds of bytes for each character.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*+,?|['"].*""", re.DOTALL)
-_OF_OBJECTS = re.compile(r"[\s[]*+\{")
+_OF_STRINGS = re.compile(r"""\s*\[\s*['"]""")
 _ABSENT = object()
 
 
@@ -101,7 +101,7 @@ def parse_cell(text: str) -> object:
     if len(text) > _LONGEST_PRINTED:
         return text
     # NumPy puts no commas between a list's strings, and Python would join them into one.
-    source = text if _OF_OBJECTS.match(text) else _STRING.sub(r"\1,", text)
+    source = _STRING.sub(r"\1,", text) if _OF_STRINGS.match(text) else text
     faults = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
     with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
         return json.loads(json.dumps(ast.literal_eval(source.strip())))

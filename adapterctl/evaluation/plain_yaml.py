@@ -23,7 +23,7 @@ class _Loader(yaml.SafeLoader):
         first: [found for found in tags if found[0] in (_TAG + "null", _TAG + "merge")]
         for first, tags in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         tag: yaml.SafeLoader.yaml_constructors[tag]
         for tag in (None, *(_TAG + kind for kind in ("null", "str", "seq", "map")))
     }
@@ -38,7 +38,7 @@ def load(text: str, path: Path) -> tuple[object, yaml.Node | None]:
         if (root := loader.get_single_node()) is None:
             return None, None
         _checked_size(root, {})
-        return loader.construct_document(root), root  # type: ignore[no-untyped-call]
+        return loader.construct_document(root), root
     except RecursionError:
         raise InputError(f"{path} is nested too deeply, or has an alias of itself.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
