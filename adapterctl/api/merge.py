@@ -24,6 +24,7 @@ from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 
 _DTYPES = FLOATS_BY_NAME | {"bf16": "BF16", "fp16": "F16", "fp32": "F32"}
+_ACTIONS = ("updated", "replaced", "added", "converted", "copied")
 _WORST_SHOWN = 5
 
 
@@ -160,13 +161,20 @@ def _action(step: Step, plan: MergePlan) -> str:
         return "replaced" if succeeds else "added"
     if step.is_updated or step.rows:
         return "updated"
-    return "copied" if step.is_copy else "converted"
+    decoded = not plan.trained.route.output and step.base_name in plan.trained.grids
+    return "copied" if step.is_copy and not decoded else "converted"
+
+
+def _by_layer(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(9) if part.isdecimal() else part for part in name.split(".")]
 
 
 def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: bool) -> MergeResult:
     plan, route = job.plan, job.plan.trained.route
     actions = {name: _action(step, plan) for name, step in plan.steps.items()}
     actions |= {n: "updated" if p.step.is_updated else "converted" for n, p in plan.packed.items()}
+    counts = Counter(actions.values())
     notes = [*(i.mismatch for i in plan.ingredients if i.mismatch), *plan.repairs, *plan.notes]
     if job.keeps_adapters and not job.keeps_undo:
         notes.append(f"No undo can exist: {plan.undo_obstacle}. Keep the base.")
@@ -178,11 +186,11 @@ def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: b
         quantized=str(route.output) if route.output else None,
         rounding=job.rounding,
         kept_by_nearest=estimate,
-        tensors=dict(Counter(actions.values()).most_common()),
+        tensors={action: counts[action] for action in _ACTIONS if counts[action]},
         files=sorted([*plan.files, *plan.sharding.headers, *plan.sharding.index]),
         bytes_needed=job.space_needed(),
         notes=notes,
-        plan=actions if dry_run else None,
+        plan={name: actions[name] for name in sorted(actions, key=_by_layer)} if dry_run else None,
     )
 
 

@@ -101,7 +101,7 @@ def _from_quantised(
 
 
 def _training(adapters: Sequence[Adapter], flags: Quantisation) -> tuple[Scheme | None, str]:
-    """What a 16-bit base was quantised to in training, and how that is known."""
+    """What a 16-bit base was quantised to in training, and what there is to say of that."""
     if flags.trained_on == "none" and flags.dequantize:
         raise UsageError("With --trained-on none there is nothing to dequantise.")
     if flags.trained_on == "none" or flags.dequantize is False:
@@ -119,7 +119,7 @@ def _training(adapters: Sequence[Adapter], flags: Quantisation) -> tuple[Scheme 
         scheme = flags.applied_to(recorded or Scheme(), flags.trained_on or flags.quant_type)
         why = "as asked"
     elif record:
-        return None, f"It was trained on weights that were not quantised, says {record.source}."
+        return None, ""
     elif flags.requantize:
         scheme = flags.applied_to(Scheme(), flags.quant_type)
         why = "assuming that training did. If not, pass --trained-on"

@@ -102,6 +102,7 @@ def test_either_base_dequantises_to_what_training_saw(family, tmp_path, out):
     result = adapterctl.merge(trained.folder, out, base=qlora.packed)
     adapterctl.merge(trained.folder, tmp_path / "streamed", dequantize=True)
     assert "decoded" in result.notes[0]
+    assert ("converted" in result.tensors) == (family != "gpt2")  # All of GPT-2's are updated.
     for folder in (out, tmp_path / "streamed"):
         qlora.base.assert_behaves_like(folder, trained)
         assert "quantization_config" not in read_json(folder / "config.json")
@@ -328,7 +329,7 @@ def test_the_default_follows_what_the_trainer_recorded(name, text, wanted, adapt
     (adapter / name).write_text(text)
     result = adapterctl.merge(adapter, out, dry_run=True)
     assert result.trained_on == wanted
-    assert name in result.notes[0]
+    assert wanted is None or name in result.notes[0]
     assert "Assumed" not in " ".join(result.notes)
     assert adapterctl.merge(adapter, out, dry_run=True, dequantize=False).trained_on is None
 
