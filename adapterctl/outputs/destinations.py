@@ -39,9 +39,9 @@ def _lineage(path: Path) -> list[object]:
 
 def check_movable(output: Path) -> None:
     """Refuse a folder that another can't be renamed over, or not without stranding the user."""
-    if os.path.ismount(os.path.realpath(output)):
+    if os.path.ismount(real := os.path.realpath(output)):
         raise InputError(f"{output} is a mount point. Choose a folder inside it.")
-    if output.exists() and _lineage(output)[0] in _lineage(Path()):
+    if output.exists() and Path.cwd().is_relative_to(real):
         raise InputError(
             f"The output {output} is or holds the current folder, which would be replaced.",
             hint="Run this from outside it, or choose a folder inside it.",

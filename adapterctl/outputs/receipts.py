@@ -31,8 +31,8 @@ from adapterctl.version import __version__
 RECEIPT = f"{files.RECORDS}/receipt.json"
 FORMAT = 1
 
-# Of the surrogates, a name may hold only those that stand for bytes which are not UTF-8.
-_PART = r"[^/\\\ud800-\udc7f\udd00-\udfff]{1,255}"
+# Not ".", and with no surrogate but those that stand for bytes which are not UTF-8.
+_PART = r"(?!\.(/|$))[^/\\\ud800-\udc7f\udd00-\udfff]{1,255}"
 _FILE_NAME = re.compile(rf"{_PART}([/\\]{_PART}){{0,31}}")
 
 Record = TypeVar("Record")

@@ -129,6 +129,7 @@ def add_file(name):
         (add_file("..\\x"), "outside its folder"),
         (add_file("C:x"), "outside its folder"),
         (add_file("a/" * 2000 + "b"), "no file can have"),
+        (add_file("./config.json"), "no file can have"),
         (add_file("\ud800"), "no file can have"),
         (lambda m: m["files"].update(copy=m["files"]["config.json"]), "spans overlap"),
         (lambda m: first_derived(m).update(corrections=[0, 2**40]), "lie outside"),
