@@ -5,7 +5,7 @@ import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -26,7 +26,6 @@ class Database:
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
         self._url = _parse(addresses.current() if address is None else os.fspath(address))
-        self._is_current = False
 
     def __str__(self) -> str:
         """The address without its password."""
@@ -40,20 +39,13 @@ class Database:
     def file(self) -> Path | None:
         return Path(str(self._url.database)) if self._url.drivername == "sqlite" else None
 
-    @contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
+    def reading(self) -> AbstractContextManager[sa.Connection]:
         """One consistent view."""
-        self._require_current()
-        with self._transaction(write=False) as connection:
-            yield connection
+        return self._on_current_schema(write=False)
 
-    @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
+    def writing(self) -> AbstractContextManager[sa.Connection]:
         """A transaction that no other writer runs beside. It commits if the block ends well."""
-        self._require_current()
-        with self._transaction(write=True) as connection:
-            self._known_revision(connection)  # A newer release may have upgraded it since.
-            yield connection
+        return self._on_current_schema(write=True)
 
     def settings(self) -> dict[str, str]:
         with self.reading() as connection:
@@ -88,7 +80,7 @@ class Database:
     def upgrade(self) -> tuple[str, Path | None]:
         """Returns the revision that it had, and the copy that was made of an SQLite file."""
         if self.revision() is None:
-            self._require_current()
+            self._bring_up(None)
         with self._transaction(write=True) as connection:
             before = self._known_revision(connection)
             assert before is not None
@@ -98,24 +90,33 @@ class Database:
             migrations.upgrade(connection)
         return before, backup
 
-    def _require_current(self) -> None:
-        if self._is_current:
-            return
-        found = self.revision()
-        if self.file and found != migrations.HEAD:
+    @contextmanager
+    def _on_current_schema(self, write: bool) -> Iterator[sa.Connection]:
+        """Checked in each transaction, since another release may upgrade it at any time."""
+        while True:
+            found = None
+            if self.file is None or self.file.exists():
+                with self._transaction(write) as connection:
+                    if (found := self._known_revision(connection)) == migrations.HEAD:
+                        yield connection
+                        return
+            self._bring_up(found)
+
+    def _bring_up(self, found: str | None) -> None:
+        """An SQLite file is made or upgraded unasked. A team's database is not."""
+        if self.file:
             if not self.create():
                 self.upgrade()
         elif found is None:
             raise InputError(
                 f"{self} holds no registry.", hint="Set one up with `adapterctl init --store URL`."
             )
-        elif found != migrations.HEAD:
+        else:
             raise InputError(
                 f"{self} has schema {found}, and this release needs {migrations.HEAD}.",
                 hint="Back it up, then run `adapterctl db upgrade`. "
                 "Everyone who uses it will then need this release.",
             )
-        self._is_current = True
 
     def _known_revision(self, connection: sa.Connection) -> str | None:
         found = migrations.revision_of(connection)
