@@ -48,7 +48,7 @@ def remove(connection: Connection, name: str, alias: str, **evidence: object) ->
 
 def require_unneeded(connection: Connection, row: VersionRow) -> None:
     reasons = []
-    held = select(ALIASES.c["alias", "version_id"]).filter_by(name=row.name).order_by("alias")
+    held = select(*ALIASES.c["alias", "version_id"]).filter_by(name=row.name).order_by("alias")
     for alias, holder_id in connection.execute(held).all():
         target = _rollback_target(connection, row.name, alias, holder_id)
         if holder_id == row.id:

@@ -9,7 +9,7 @@ from adapterctl.registry.rows import VersionRow
 from adapterctl.registry.tables import EVENTS
 from adapterctl.registry.values import Event
 
-_EVERY = select(EVENTS.c["name", "number", "action", "details", "author", "time"])
+_EVERY = select(*EVENTS.c["name", "number", "action", "details", "author", "time"])
 
 
 def record(

@@ -75,15 +75,15 @@ def describe(connection: Connection, chosen: Select[int]) -> dict[int, Version]:
     found = _bare(connection, chosen)
     # A search may be slow to repeat, but only so many values fit in one statement.
     ids = list(found) if len(found) <= _MOST_VALUES else select(chosen.subquery())
-    held = select(ALIASES.c["version_id", "alias"]).where(ALIASES.c.version_id.in_(ids))
+    held = select(*ALIASES.c["version_id", "alias"]).where(ALIASES.c.version_id.in_(ids))
     for version, alias in sorted(connection.execute(held)):
         found[version].aliases.append(alias)
     tagged = select(TAGS).where(TAGS.c.version_id.in_(ids)).order_by(*TAGS.primary_key)
     for version, key, value in connection.execute(tagged):
         found[version].tags[intern(key)] = value
     scored = (
-        EVERY.add_columns(RESULTS.c["id", "task", "items", "source", "imported"])
-        .add_columns(METRICS.c["name", "value"])
+        EVERY.add_columns(*RESULTS.c["id", "task", "items", "source", "imported"])
+        .add_columns(*METRICS.c["name", "value"])
         .join(RESULTS, results.concerns_version(RESULTS))
         .join(METRICS, METRICS.c.result_id == RESULTS.c.id)
         .where(VERSIONS.c.id.in_(ids))

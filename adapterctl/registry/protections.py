@@ -16,7 +16,7 @@ GENERAL = "general"
 
 _EVERY_NAME = ""
 _EVERY = (
-    select(PROTECTIONS.c["name", "alias"], SUITES.c["name", "digest"])
+    select(*PROTECTIONS.c["name", "alias"], *SUITES.c["name", "digest"])
     .select_from(PROTECTIONS.outerjoin(SUITES))
     .order_by(PROTECTIONS.c.alias, PROTECTIONS.c.name)
 )

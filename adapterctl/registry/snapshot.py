@@ -56,7 +56,7 @@ class Snapshot:
         self._database, self._newest = database, 0
         self._sizes: dict[str, int] = defaultdict(int)
         self.members: list[Member] = []
-        every = select(VERSIONS.c["id", "name", "number", "digest", "parents"]).order_by("id")
+        every = select(*VERSIONS.c["id", "name", "number", "digest", "parents"]).order_by("id")
         with database.reading() as connection:
             for key, name, number, digest, parents in connection.execute(every):
                 self._newest = key

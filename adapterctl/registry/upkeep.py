@@ -127,7 +127,7 @@ def check(database: Database, quick: bool, workers: Workers) -> Health:
         s for s, sound in zip(needed, workers.map(is_sound, needed), strict=True) if not sound
     ]
     with database.reading() as connection:  # Afresh, since a version may have gone in the meantime.
-        users = select(VERSIONS.c["name", "number"], *rows.columns(File, FILES))
+        users = select(*VERSIONS.c["name", "number"], *rows.columns(File, FILES))
         users = users.join_from(VERSIONS, FILES).order_by(VERSIONS.c.id)
         for batch in rows.batches(unsound):
             problems += [

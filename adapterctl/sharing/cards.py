@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import yaml
 
-from adapterctl.documents import Json, read_document
+from adapterctl.documents import Json, decode, read_document
 from adapterctl.errors import InputError, size
 from adapterctl.registry.values import Result
 
@@ -67,10 +67,11 @@ class Facts:
 
 
 def text_of(path: Path | None) -> str:
-    data = read_document(path) if path and path.is_file() else b""
-    if len(data) > _MOST_BYTES:
+    if path is None or not path.is_file():
+        return ""
+    if len(data := read_document(path)) > _MOST_BYTES:
         raise InputError(f"{path} is {size(len(data))}; a card's limit is {size(_MOST_BYTES)}.")
-    return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
+    return decode(data, path)
 
 
 def parse(text: str) -> Card:

@@ -133,8 +133,10 @@ def test_a_manifest(data, registry, tmp_path):
 @fuzz(data=mutated(METADATA).map(card_of) | damaged(card_of(METADATA)))
 def test_a_card_keeps_its_prose_and_its_results_can_be_stored(data, registry, tmp_path):
     (path := tmp_path / "README.md").write_bytes(data)
+    if isinstance(text := survives(cards.text_of, path, naming="README.md"), InputError):
+        return
     with capped():
-        card = cards.parse(privacy.prose(cards.text_of(path)))
+        card = cards.parse(privacy.prose(text))
         store(registry, cards.results_in(card))
         assert card.prose.strip() in cards.write(card, "org/tuned", FACTS).decode()
 

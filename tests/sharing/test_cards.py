@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from adapterctl import InputError
 from adapterctl.registry.values import Result
 from adapterctl.sharing import cards
 
@@ -29,6 +30,13 @@ def test_a_push_changes_only_its_own_keys():
     assert [r["dataset"]["name"] for r in first["results"]] == ["glue", "glue", "arc"]
     assert (found["base_model"], second) == ("org/base", {"name": "second"})
     assert cards.write(cards.parse(written), "org/tuned", FACTS).decode() == written
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_card_in_another_encoding_is_refused_and_not_garbled(encoding, tmp_path):
+    (path := tmp_path / "README.md").write_text("Café, from /home/me/run.", encoding)
+    with pytest.raises(InputError, match="UTF-8"):
+        cards.text_of(path)
 
 
 def test_results_are_told_apart_by_subset_and_split():
