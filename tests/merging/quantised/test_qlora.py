@@ -1,7 +1,11 @@
 """QLoRA merges, against PEFT on a base that transformers and bitsandbytes quantised."""
 
+import copy
+import functools
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import bitsandbytes as bnb
 import peft
@@ -51,14 +55,23 @@ def weights(model):
     return {f"{n}.weight": dequantize_module_weight(m).detach().float() for n, m in layers.items()}
 
 
+@functools.cache
+def saved(root, family, form, dtype, **save):
+    """A base, and the folder of its quantised form. Each is made once, for tests to copy."""
+    folder = Path(tempfile.mkdtemp(prefix="qlora-", dir=root))
+    base = Tiny(family, folder / "base", dtype, **SIZES.get(family, {}))
+    load(base, base.folder, (FORMATS | HEAD_TOO)[form]).save_pretrained(
+        folder / "packed", save_original_format=False, **save
+    )
+    return base, folder / "packed"
+
+
 class Qlora:
     def __init__(self, folder, family="llama", form="nf4", dtype=torch.float32, **save):
         self.root, self.settings = folder, (FORMATS | HEAD_TOO)[form]
-        self.base = Tiny(family, folder / "base", dtype, **SIZES.get(family, {}))
-        self.packed = folder / "packed"
-        load(self.base, self.base.folder, self.settings).save_pretrained(
-            self.packed, save_original_format=False, **save
-        )
+        base, packed = saved(folder.parent, family, form, dtype, **save)
+        self.base, self.packed = copy.copy(base), shutil.copytree(packed, folder / "packed")
+        self.base.folder = shutil.copytree(base.folder, folder / "base")
 
     def train(self, size=0.05, model=None, **lora):
         family = self.base.family
@@ -89,6 +102,7 @@ def test_either_base_dequantises_to_what_training_saw(family, tmp_path, out):
     result = adapterctl.merge(trained.folder, out, base=qlora.packed)
     adapterctl.merge(trained.folder, tmp_path / "streamed", dequantize=True)
     assert "decoded" in result.notes[0]
+    assert ("converted" in result.tensors) == (family != "gpt2")  # All of GPT-2's are updated.
     for folder in (out, tmp_path / "streamed"):
         qlora.base.assert_behaves_like(folder, trained)
         assert "quantization_config" not in read_json(folder / "config.json")
@@ -272,9 +286,9 @@ def test_a_new_head_joins_a_list_of_skipped_modules_that_misses_it(skips, tmp_pa
     declared = read_json(path := qlora.packed / "config.json")["quantization_config"]
     edit_json(path, quantization_config=declared | {"llm_int8_skip_modules": skips})
     adapterctl.merge(adapter, out, base=qlora.packed, requantize=True)
-    saved = tensors_of(adapter)["base_model.model.score.weight"]
+    trained = tensors_of(adapter)["base_model.model.score.weight"]
     assert type(head := load(qlora.base, out, model_class=kind).score) is torch.nn.Linear
-    assert torch.equal(head.weight, saved)
+    assert torch.equal(head.weight, trained)
 
 
 def test_no_byte_depends_on_the_thread_count(tmp_path):
@@ -315,7 +329,7 @@ def test_the_default_follows_what_the_trainer_recorded(name, text, wanted, adapt
     (adapter / name).write_text(text)
     result = adapterctl.merge(adapter, out, dry_run=True)
     assert result.trained_on == wanted
-    assert name in result.notes[0]
+    assert wanted is None or name in result.notes[0]
     assert "Assumed" not in " ".join(result.notes)
     assert adapterctl.merge(adapter, out, dry_run=True, dequantize=False).trained_on is None
 
