@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from adapterctl.adapters.entries import is_saved_module
 from adapterctl.adapters.keys import prefixes
 from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import comparing
-from adapterctl.algebra.comparing import Stored
-from adapterctl.algebra.fits import Budget, Outcome
+from adapterctl.algebra.fits import Budget, Outcome, Stored
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Layout, Place, Role, layout_of
+from adapterctl.checkpoints.routers import routers
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.merging.contributions import stored_at
@@ -25,7 +24,6 @@ _TASKS = {
     "ForQuestionAnswering": "QUESTION_ANS",
 }
 _FACTORED = ("linear", "transposed", "experts", "transposed experts")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def role_fields(model: Checkpoint) -> Json:
@@ -40,7 +38,7 @@ def role_fields(model: Checkpoint) -> Json:
 def layouts(model: Checkpoint, base: Checkpoint, role: Role, trust: bool) -> tuple[Layout, Layout]:
     """Of the model and of its base, both in the model's class."""
     unshared = model.tensors.keys() ^ base.tensors.keys()
-    own, other = (_completed(layout_of(found, role, unshared, trust)) for found in (model, base))
+    own, other = (layout_of(found, role, unshared, trust) for found in (model, base))
     if own.architecture is None:
         raise InputError(
             f"transformers does not know the architecture of {model.label}, so there is no "
@@ -53,15 +51,6 @@ def layouts(model: Checkpoint, base: Checkpoint, role: Role, trust: bool) -> tup
             f"one is a {own.architecture}, the other a {other.architecture}."
         )
     return own, other
-
-
-def _completed(layout: Layout) -> Layout:
-    """A layout that was read from the headers says nothing of the vocabulary, or of its tie."""
-    if layout.embedding or not {_EMBEDDING, _HEAD} <= layout.parameters.keys():
-        return layout
-    sized = {n: replace(layout.parameters[n], sized_by="vocabulary") for n in (_EMBEDDING, _HEAD)}
-    ties = {} if _HEAD in layout.places else {_HEAD: _EMBEDDING}
-    return replace(layout, parameters=layout.parameters | sized, ties=ties, embedding=_EMBEDDING)
 
 
 def extract(
@@ -123,7 +112,7 @@ def _factored(
     Those are routers, heads, and a vocabulary with new tokens. Models reach into their
     convolutions and position tables in ways that PEFT's wrappers don't allow for.
     """
-    blocks = {name.rsplit(".", 2)[0] for name, p in layout.parameters.items() if p.experts > 1}
+    routing = routers(layout)
 
     def takes_factors(name: str) -> bool:
         parameter = layout.parameters[name]
@@ -131,8 +120,7 @@ def _factored(
             return False
         if parameter.experts > 1:  # A class token has three dimensions too.
             return True
-        block, _, leaf = name.removesuffix(".weight").rpartition(".")
-        if not name.endswith(".weight") or (block in blocks and leaf in ("gate", "router")):
+        if not name.endswith(".weight") or name in routing:
             return False
         if parameter.sized_by == "vocabulary":
             return not has_new_tokens and parameter.kind in ("embedding", "linear")

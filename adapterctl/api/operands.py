@@ -8,12 +8,12 @@ from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.provenance import Training
 from adapterctl.adapters.updates import Replacement
 from adapterctl.algebra import unbound
-from adapterctl.algebra.comparing import Stored
+from adapterctl.algebra.fits import Stored
 from adapterctl.api import inputs, kinship, outlines, sources
 from adapterctl.api.preparing import Preparer
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
 from adapterctl.checkpoints.layout import Layout
-from adapterctl.errors import InputError, UsageError, some
+from adapterctl.errors import InputError, some
 from adapterctl.exporters import plain
 from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.changes import Contribution
@@ -35,7 +35,7 @@ def best_informed(adapters: list[Adapter]) -> Adapter:
     return max(adapters, key=lambda a: (bool(a.version), bool(a.base)))
 
 
-class Opener(Preparer):
+class OperandPreparer(Preparer):
     def read(self, given: list[Location], weights: Sequence[float] | None) -> list[Ingredient]:
         inputs.check_counts(given, weights, self.initial_adapter)
         adapters = [sources.read(each, self.workers, self.ignore_fields) for each in given]
@@ -47,12 +47,8 @@ class Opener(Preparer):
             for fault in (*a.obstacles, *a.problems, *initialisations.problems(a, initial))
         ]:
             raise InputError(f"Can't use {some(a.label for a in adapters)}.", faults)
-        if weights is None and len({adapter.digest for adapter in adapters}) < len(adapters):
-            raise UsageError(
-                "The same adapter is given twice.", hint="To strengthen it, use --weights."
-            )
-        each = zip(adapters, weights or [1.0] * len(adapters), strict=True)
-        return [Ingredient(adapter, float(weight), initial) for adapter, weight in each]
+        each = zip(adapters, inputs.weights_for(adapters, weights), strict=True)
+        return [Ingredient(adapter, weight, initial) for adapter, weight in each]
 
     def bind(self, ingredients: list[Ingredient], need: str | None) -> Operands:
         """``need`` says why the base must be opened, if it must."""
