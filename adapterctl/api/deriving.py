@@ -22,10 +22,10 @@ from adapterctl.algebra.fits import Fit, Outcome
 from adapterctl.api import places
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location
-from adapterctl.checkpoints.fingerprints import fingerprint, fingerprint_of
+from adapterctl.checkpoints.fingerprints import fingerprint_of
 from adapterctl.checkpoints.layout import Layout, Place
 from adapterctl.documents import Json, render
-from adapterctl.errors import InputError, RefusedError, io_errors
+from adapterctl.errors import InputError, io_errors
 from adapterctl.exporters import peft
 from adapterctl.outputs.receipts import BaseRecord, DerivingCommand, Receipt
 from adapterctl.outputs.staging import check_destination, staged
@@ -150,7 +150,7 @@ def publish(request: Request, product: Product) -> Derived:
     with staged(request.output, product.read_from, needed, request.force) as stage:
         for name, content in (texts | beside | clean.files()).items():
             stage.put(name, content)
-        stage.seal(_receipt(request, product, result, dict(sorted(stage.digests.items()))))
+        stage.seal(_receipt(request, product, result, stage.digests))
     result.files.extend(sorted(stage.digests))
     return _registered(request, product, result) if request.register else result
 
@@ -195,32 +195,24 @@ def _receipt(request: Request, product: Product, result: Derived, digests: Json)
         base.check_unchanged()
         places.remember(found, base.folder)
     parents = [{"digest": parent.digest, "version": parent.version} for parent in product.parents]
-    return Receipt(
-        command=request.command,
-        base=record,
+    return Receipt.of_files(
+        request.command,
+        record,
+        digests,
         settings={"parents": parents} | product.settings,
         trained_on=product.training.scheme if product.training else None,
         results={name: getattr(result, name) for name in ("digest", "energy", "error", "noise")},
-        fingerprint=fingerprint({}, {}),
-        shards={},
-        files=digests,
     )
 
 
 def _registered(request: Request, product: Product, result: Derived) -> Derived:
-    from adapterctl.api.registry import Registry
+    from adapterctl.api.registering import register
 
-    try:
-        added = Registry().add(
-            request.output,
-            str(request.register),
-            parents=list(dict.fromkeys(a.version or given for a, given in product.parents.items())),
-            allow_base_mismatch=product.allow_base_mismatch,
-        )
-    except (InputError, RefusedError) as error:
-        kind = InputError if isinstance(error, InputError) else RefusedError
-        what = f"Wrote {request.output}, but could not register it. {error.summary}"
-        hint = f"{error.hint} Then run `adapterctl add {request.output} {request.register}`."
-        raise kind(what, error.problems, hint.strip()) from error
+    added = register(
+        request.output,
+        str(request.register),
+        parents=list(dict.fromkeys(a.version or given for a, given in product.parents.items())),
+        allow_base_mismatch=product.allow_base_mismatch,
+    )
     known = [] if added.is_new else [f"{added.reference} is this adapter already."]
     return replace(result, registered=added.reference, notes=[*result.notes, *known])

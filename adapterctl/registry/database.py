@@ -5,17 +5,16 @@ import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
 
 from adapterctl import migrations
 from adapterctl.errors import InputError, UsageError, install_hint, io_errors
 from adapterctl.paths import expanded
 from adapterctl.registry import addresses
-from adapterctl.registry.tables import SettingRow
+from adapterctl.registry.tables import SETTINGS
 
 _WAIT_SECONDS = 600  # For another writer.
 _CONNECT_SECONDS = 10
@@ -27,7 +26,6 @@ class Database:
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
         self._url = _parse(addresses.current() if address is None else os.fspath(address))
-        self._is_current = False
 
     def __str__(self) -> str:
         """The address without its password."""
@@ -41,25 +39,17 @@ class Database:
     def file(self) -> Path | None:
         return Path(str(self._url.database)) if self._url.drivername == "sqlite" else None
 
-    @contextmanager
-    def reading(self) -> Iterator[Session]:
+    def reading(self) -> AbstractContextManager[sa.Connection]:
         """One consistent view."""
-        self._require_current()
-        with self._transaction(write=False) as connection, Session(connection) as session:
-            yield session
+        return self._on_current_schema(write=False)
 
-    @contextmanager
-    def writing(self) -> Iterator[Session]:
+    def writing(self) -> AbstractContextManager[sa.Connection]:
         """A transaction that no other writer runs beside. It commits if the block ends well."""
-        self._require_current()
-        with self._transaction(write=True) as connection, Session(connection) as session:
-            self._known_revision(connection)  # A newer release may have upgraded it since.
-            yield session
-            session.flush()
+        return self._on_current_schema(write=True)
 
     def settings(self) -> dict[str, str]:
-        with self.reading() as session:
-            return {row.key: row.value for row in session.scalars(sa.select(SettingRow))}
+        with self.reading() as connection:
+            return {row.key: row.value for row in connection.execute(sa.select(SETTINGS))}
 
     def revision(self) -> str | None:
         """None for a database that holds no registry."""
@@ -83,14 +73,14 @@ class Database:
             migrations.upgrade(connection)
             settings = {"identity": identity or uuid.uuid4().hex, "store": store or ""}
             connection.execute(
-                sa.insert(SettingRow), [{"key": k, "value": v} for k, v in settings.items()]
+                SETTINGS.insert(), [{"key": k, "value": v} for k, v in settings.items()]
             )
         return True
 
     def upgrade(self) -> tuple[str, Path | None]:
         """Returns the revision that it had, and the copy that was made of an SQLite file."""
         if self.revision() is None:
-            self._require_current()
+            self._bring_up(None)
         with self._transaction(write=True) as connection:
             before = self._known_revision(connection)
             assert before is not None
@@ -100,24 +90,33 @@ class Database:
             migrations.upgrade(connection)
         return before, backup
 
-    def _require_current(self) -> None:
-        if self._is_current:
-            return
-        found = self.revision()
-        if self.file and found != migrations.HEAD:
+    @contextmanager
+    def _on_current_schema(self, write: bool) -> Iterator[sa.Connection]:
+        """Checked in each transaction, since another release may upgrade it at any time."""
+        while True:
+            found = None
+            if self.file is None or self.file.exists():
+                with self._transaction(write) as connection:
+                    if (found := self._known_revision(connection)) == migrations.HEAD:
+                        yield connection
+                        return
+            self._bring_up(found)
+
+    def _bring_up(self, found: str | None) -> None:
+        """An SQLite file is made or upgraded unasked. A team's database is not."""
+        if self.file:
             if not self.create():
                 self.upgrade()
         elif found is None:
             raise InputError(
                 f"{self} holds no registry.", hint="Set one up with `adapterctl init --store URL`."
             )
-        elif found != migrations.HEAD:
+        else:
             raise InputError(
                 f"{self} has schema {found}, and this release needs {migrations.HEAD}.",
                 hint="Back it up, then run `adapterctl db upgrade`. "
                 "Everyone who uses it will then need this release.",
             )
-        self._is_current = True
 
     def _known_revision(self, connection: sa.Connection) -> str | None:
         found = migrations.revision_of(connection)
@@ -146,6 +145,7 @@ class Database:
 
 def _parse(address: str) -> sa.URL:
     """No error here repeats the address, since it may hold a password."""
+    addresses.check(address, "The database's address")
     if "://" not in address and not {"@", "="} & set(address) and address.strip():
         return sa.URL.create("sqlite", database=str(expanded(address).absolute()))
     form = "Write postgresql://USER:PASSWORD@HOST/DATABASE, or the path of an SQLite file."
@@ -159,8 +159,9 @@ def _parse(address: str) -> sa.URL:
         case "sqlite" if url.database and url.database != ":memory:":
             return _parse(str(expanded(url.database).absolute()))
         case "postgresql" | "postgres":
-            if address.count("@") > 1:  # The rest of the password would be taken for a host.
-                raise UsageError("In the database's user and password, write @ as %40.")
+            # The rest of the password would be taken for a host or a database, and printed.
+            if address.count("@") > (url.username is not None):
+                raise UsageError("In the database's address, write @ as %40 and / as %2F.")
             return url.set(drivername="postgresql+psycopg")
     raise UsageError("The registry runs on PostgreSQL, or in an SQLite file.", hint=form)
 
