@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from adapterctl.adapters.naming import by_depth
 from adapterctl.api import inputs, places, sources
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Location
@@ -165,11 +166,6 @@ def _action(step: Step, plan: MergePlan) -> str:
     return "copied" if step.is_copy and not decoded else "converted"
 
 
-def _by_layer(name: str) -> list[str]:
-    """A sort key that puts layer 2 before layer 10."""
-    return [part.zfill(9) if part.isdecimal() else part for part in name.split(".")]
-
-
 def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: bool) -> MergeResult:
     plan, route = job.plan, job.plan.trained.route
     actions = {name: _action(step, plan) for name, step in plan.steps.items()}
@@ -190,7 +186,7 @@ def _planned(job: exporter.Job, folder: Path, estimate: float | None, dry_run: b
         files=sorted([*plan.files, *plan.sharding.headers, *plan.sharding.index]),
         bytes_needed=job.space_needed(),
         notes=notes,
-        plan={name: actions[name] for name in sorted(actions, key=_by_layer)} if dry_run else None,
+        plan={name: actions[name] for name in sorted(actions, key=by_depth)} if dry_run else None,
     )
 
 
