@@ -49,7 +49,9 @@ def concerns_version(table: Table) -> ColumnElement[bool]:
 
 def find(connection: Connection, key: str) -> bytes | None:
     """The scores that were stored under ``key``."""
-    return connection.scalar(select(RESULTS.c.scores).filter_by(key=key, imported=False))
+    query = select(RESULTS.c.scores).filter_by(key=key, imported=False)
+    scores: bytes | None = connection.scalar(query)
+    return scores
 
 
 def put(

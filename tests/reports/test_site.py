@@ -30,7 +30,7 @@ def gate(folder, reference, gain, text):
     task = {"name": text, "kind": "recorded", "metric": "f1", "max_drop": 0.05}
     (suite := folder / "checks.yaml").write_text(json.dumps({"tasks": [task]}))
     for baseline in (True, False):
-        scores = [1 + (not baseline) * (gain + (-1) ** n / 100) for n in range(50)]
+        scores = [2 + (not baseline) * (gain + (-1) ** n / 100) for n in range(50)]
         rows = [json.dumps({"id": f"{text} {n}", "f1": score}) for n, score in enumerate(scores)]
         (items := folder / "items.jsonl").write_text("\n".join(rows))
         adapterctl.eval_record(reference, text, items=items, baseline=baseline)
