@@ -108,7 +108,7 @@ def share(version, elsewhere):
 
 def install_extras(address):
     """Meet each extra's absence, and run the command that the error gives."""
-    task = {"name": "piqa", "kind": "lm-eval"}
+    task = {"name": "piqa", "kind": "lm-eval", "max_drop": 0.02}
     Path("lm-eval.yaml").write_text(yaml.safe_dump({"tasks": [task]}))
     for command in (
         "export gguf tickets@prod -o tickets.gguf",
