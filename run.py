@@ -2,7 +2,7 @@
 
 python3 run.py demo     merge and verify the example adapter
 python3 run.py test     run the tests; further arguments go to pytest
-python3 run.py lint     ruff, mypy and import-linter
+python3 run.py lint     ruff, import-linter, and mypy, also as for Windows and macOS
 python3 run.py walk     install a wheel elsewhere, and take a real model through it; see its --help
 python3 run.py bench    run the benchmarks; or name one, with its arguments
 """
@@ -22,7 +22,14 @@ TASKS = {
     "test": [
         ["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
     ],
-    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],
+    "lint": [
+        ["ruff", "check"],
+        ["ruff", "format", "--check"],
+        ["mypy"],
+        ["mypy", "--config-file=.ci/platforms.ini", "--platform=win32"],
+        ["mypy", "--config-file=.ci/platforms.ini", "--platform=darwin"],
+        ["lint-imports"],
+    ],
     "walk": [["python", ".ci/install.py"]],
     "bench": [["python", "-m", "benchmarks"]],
 }

@@ -42,7 +42,7 @@ def build(work):
     """The wheel, which is built from the sdist and must hold the package's files and no others."""
     python = python_in(work / "builder")
     python("-m", "pip", "install", "build")
-    python("-m", "build", "--quiet", "--outdir", "dist", ROOT)
+    python("-m", "build", "-qq", "--outdir", "dist", ROOT)
     (wheel,) = work.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -57,7 +57,9 @@ def install_and_walk(work, options):
         os.environ.pop(name, None)
     # pip's switches that begin with "no" are on at 0. Only what is imported gets compiled.
     os.environ.update(PIP_QUIET="1", PIP_NO_COMPILE="0")
-    source = f"git+{ROOT.as_uri()}" if options.git else build(work)
+    # After a name and extras, the pip that comes with Python 3.11 takes only a URL with a host.
+    git = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    source = git if options.git else build(work)
     pins = oldest() if options.oldest else (ROOT / "constraints.txt").read_text(encoding="utf-8")
     (work / "pins.txt").write_text(pins, encoding="utf-8")
     os.environ["PIP_CONSTRAINT"] = (work / "pins.txt").as_uri()
