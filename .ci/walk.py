@@ -22,7 +22,7 @@ from pathlib import Path
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
 
-import huggingface_hub
+import huggingface_hub.constants
 import yaml
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -173,6 +173,7 @@ if __name__ == "__main__":
     os.chdir(work)
     needed = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
     base = Path(huggingface_hub.snapshot_download(BASE, allow_patterns=needed, local_dir="base"))
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # For this process, or PEFT fetches a kernel.
     with runpy.run_path(LOOPBACK_HUB)["serving"](work) as hub:
         shutil.rmtree(base / ".cache")
         hub.publish(BASE, base)

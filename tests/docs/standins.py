@@ -36,14 +36,20 @@ REGISTRY = [
 
 
 def model(folder):
-    """It has learned a little of the general suite's text, so that it has something to forget."""
+    """One on which the tutorial's story holds.
+
+    It has learned a little of the general suite's text, so that it has something to forget. It also
+    ends texts too often, which replay cures. That makes up for what so small a model must lose.
+    """
     base = language.talker(folder, **_SIZES)
     files = (ROOT / "adapterctl/evaluation/builtin/general").glob("*.jsonl")
     rows = [json.loads(line) for file in sorted(files) for line in file.read_bytes().splitlines()]
     text = "\n".join(row["opening"] + row["rest"] for row in rows if "rest" in row)
-    windows = torch.tensor(base.tokenizer.encode(text)).unfold(0, 64, 1)
+    ids = torch.tensor(base.tokenizer.encode(text))
+    ids[::16] = base.tokenizer.eos_token_id
+    windows = ids.unfold(0, 64, 1)
     optimiser = torch.optim.Adam((network := base.load()).parameters(), 5e-3)
-    for chosen in torch.randint(len(windows), (60, 8), generator=torch.Generator().manual_seed(0)):
+    for chosen in torch.randint(len(windows), (10, 8), generator=torch.Generator().manual_seed(0)):
         network(windows[chosen], labels=windows[chosen]).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
