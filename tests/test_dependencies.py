@@ -11,7 +11,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 EXTRAS = {n: e for n, e in PROJECT["optional-dependencies"].items() if n not in ("all", "dev")}
 DECLARED = [*PROJECT["dependencies"], *(line for extra in EXTRAS.values() for line in extra)]
 
-DISTRIBUTIONS = {"yaml": "pyyaml"}
+DISTRIBUTIONS = {"yaml": "pyyaml", "pydantic_core": "pydantic"}  # pydantic pins its core exactly.
 DRIVERS = {"psycopg", "s3fs"}  # SQLAlchemy and fsspec load these, by a URL's scheme.
 
 
