@@ -13,10 +13,10 @@ import transformers
 
 from adapterctl import nn
 from adapterctl.adapters.peft_layers import import_bitsandbytes
+from adapterctl.data.examples import Example
 from adapterctl.nn.models import linear_layers
 from adapterctl.runtime.language import LanguageModel
 from adapterctl.training import loop
-from adapterctl.training.examples import Example
 from adapterctl.training.losses import Learner
 from adapterctl.training.products import use_onednn
 from adapterctl.training.settings import Settings

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from adapterctl.api import inputs, references, sources
 from adapterctl.checkpoints.bitsandbytes import Kind, Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
-from adapterctl.data.rows import read_examples
+from adapterctl.data.examples import read_examples
 from adapterctl.errors import InputError, RefusedError, io_errors
 from adapterctl.evaluation.subjects import text_files
 from adapterctl.exporters import checkpoint as exporter

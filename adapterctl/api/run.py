@@ -7,7 +7,7 @@ from typing import Unpack
 
 from adapterctl.api import inputs
 from adapterctl.api.choices import ModelOptions
-from adapterctl.api.subjects import Opener
+from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.layout import Role
 from adapterctl.errors import InputError, UsageError, io_errors
@@ -46,9 +46,9 @@ def run(
     if any(text != text.encode(errors="replace").decode() for text in prompts):
         raise UsageError("A prompt is not valid UTF-8.")
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
-        opener = Opener(workers, cleanup, **model)
+        finder = SubjectFinder(workers, cleanup, **model)
         families: dict[str, list[Subject]] = {}
-        for subject in map(opener.open, dict.fromkeys(given)):
+        for subject in map(finder.open, dict.fromkeys(given)):
             role = subject.ingredient.adapter.role if subject.ingredient else Role("CAUSAL_LM")
             if not is_causal(subject.checkpoint.config, role):
                 raise InputError(f"{subject.label} is not a causal language model.")

@@ -12,11 +12,13 @@ from adapterctl.adapters.reading import read_adapter
 from adapterctl.api import inputs
 from adapterctl.api.promotion import open_suite
 from adapterctl.api.registry import Registry
-from adapterctl.api.subjects import Opener
+from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.fingerprints import fingerprint
 from adapterctl.checkpoints.layout import Role
+from adapterctl.data import examples
+from adapterctl.data.examples import Example
 from adapterctl.documents import Json, render
 from adapterctl.errors import AdapterctlError, InputError, UsageError, count, io_errors
 from adapterctl.evaluation import suites
@@ -26,8 +28,7 @@ from adapterctl.outputs.staging import Stage, staged
 from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 from adapterctl.registry import references
-from adapterctl.training import examples, overlap
-from adapterctl.training.examples import Example
+from adapterctl.training import overlap
 from adapterctl.training.reporting import Entry, Reporting
 from adapterctl.training.settings import Settings, TrainingOptions
 
@@ -89,7 +90,7 @@ def train(
         rows = examples.read_examples(paths[0], asked.chat)
         replayed = examples.read_examples(paths[1], asked.chat) if paths[1:] else []
         notes = _check_overlap(rows, replayed, gates)
-        subject = _open_base(Opener(workers, cleanup, base=base), asked)
+        subject = _open_base(SubjectFinder(workers, cleanup, base=base), asked)
         digests = {"data": examples.digest(rows), "replay": replayed and examples.digest(replayed)}
 
         with staged(folder, [*subject.checkpoint.paths, *paths], 0, force) as stage:
@@ -155,8 +156,8 @@ def _check_overlap(
     return [f"{warning} {found[0]}"] if found else []
 
 
-def _open_base(opener: Opener, settings: Settings) -> Subject:
-    base = opener.open(None)
+def _open_base(finder: SubjectFinder, settings: Settings) -> Subject:
+    base = finder.open(None)
     if not is_causal(base.checkpoint.config, Role("CAUSAL_LM")):
         raise InputError(f"{base.label} is not a causal language model.")
     if base.trained_on and base.trained_on.kind == "int8":

@@ -128,28 +128,3 @@ def parse_rows(data: bytes, path: Path) -> list[Row]:
     if not rows:
         raise InputError(f"{path} has no rows.")
     return rows
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    prompt: str | list[Json]  # Text, or a conversation. It is not scored.
-    completion: str
-
-
-def read_examples(path: Path) -> list[Example]:
-    """Each row has ``prompt`` and ``completion``, or ``messages``, or ``text``."""
-    return [_example(row) for row in read_rows(path)]
-
-
-def _example(row: Row) -> Example:
-    names = ("prompt", "completion", "messages", "text")
-    match {name: row.value(name) for name in names if row.has(name)}:
-        case {"prompt": str(prompt), "completion": str(completion)} if prompt or completion:
-            return Example(prompt, completion)
-        case {"messages": [*turns, {"role": "assistant", "content": str(answer)}]} if turns:
-            return Example(turns, answer)
-        case {"text": str(text)} if text:
-            return Example("", text)
-    raise row.error(
-        "needs prompt and completion, or text, or messages that end with the assistant's"
-    )

@@ -8,7 +8,7 @@ import torch
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.tensors import Tensor
-from adapterctl.data.rows import Example
+from adapterctl.data.examples import Example
 from adapterctl.errors import InputError
 from adapterctl.runtime import loading
 from adapterctl.runtime.attaching import attach

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from adapterctl.data.rows import Example
+from adapterctl.data.examples import Example
 from adapterctl.errors import InputError
 from adapterctl.runtime import batching, onednn
 
@@ -72,13 +72,13 @@ def manual_tokens(tokenizer: Any, words: slice) -> torch.Tensor:
 
 
 def _tokenise(tokenizer: Any, example: Example) -> tuple[list[int], int]:
-    """The tokens, and where the scored ones start."""
-    if isinstance(example.prompt, str):
-        prompt = tokenizer(example.prompt)["input_ids"]
+    """The tokens, and where the scored ones start. Of a conversation, those are its last turn's."""
+    if example.messages:
+        turns = list(example.messages[:-1])
+        found = tokenizer.apply_chat_template(turns, example.tools, add_generation_prompt=True)
     else:
-        prompt = tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True)[
-            "input_ids"
-        ]
-    completion = tokenizer(example.completion, add_special_tokens=False)["input_ids"]
+        found = tokenizer(example.prompt)
+    prompt = found["input_ids"]
+    completion = tokenizer(example.texts[-1], add_special_tokens=False)["input_ids"]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return prompt + completion + end, max(len(prompt), 1)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from adapterctl.data.examples import Example
 from adapterctl.data.templates import Template
 from adapterctl.evaluation.items import Item
 from adapterctl.evaluation.settings import Passages
 from adapterctl.evaluation.suites import Suite, Task
-from adapterctl.training.examples import Example
 
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+|\w")  # In Chinese and Japanese, each character.
 _FEWEST, _ENOUGH = 5, 13

@@ -10,6 +10,7 @@ import torch
 
 from adapterctl.adapters.peft_layers import import_bitsandbytes
 from adapterctl.checkpoints.architectures import quietly
+from adapterctl.data.examples import Example
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, count
 from adapterctl.evaluation.opening import reference_to
@@ -18,7 +19,6 @@ from adapterctl.runtime import hosting
 from adapterctl.runtime.language import LanguageModel
 from adapterctl.runtime.scoring import general_text
 from adapterctl.training import bases, loop, methods
-from adapterctl.training.examples import Example
 from adapterctl.training.losses import Drift, Learner, recompute_activations
 from adapterctl.training.reporting import Entry, Reporting
 from adapterctl.training.resuming import SavedRun

@@ -13,9 +13,9 @@ from os.path import commonprefix
 import numpy as np
 from numpy.typing import NDArray
 
+from adapterctl.data.examples import Example
 from adapterctl.errors import InputError, count
 from adapterctl.runtime.language import TEMPLATE_DATE, LanguageModel
-from adapterctl.training.examples import Example
 
 _PASSAGE_WINDOW = 2048
 _LISTED = 10

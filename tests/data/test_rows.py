@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import adapterctl
-from adapterctl.data.rows import Example, read_examples, read_rows
+from adapterctl.data.examples import read_examples
+from adapterctl.data.rows import read_rows
 from adapterctl.data.templates import Template
 
 
@@ -18,11 +19,8 @@ def test_each_kind_of_row_as_windows_saves_it(tmp_path):
         '{"text": "é"}',
     ]
     (path := tmp_path / "rows.jsonl").write_bytes("\r\n".join(rows).encode("utf-8-sig"))
-    assert read_examples(path) == [
-        Example("a", "b\u2028c"),
-        Example([{"role": "user", "content": "a"}], "b"),
-        Example("", "é"),
-    ]
+    found = [example.texts for example in read_examples(path)]
+    assert found == [["a", "b\u2028c"], ["a", "b"], ["", "é"]]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +79,7 @@ def test_a_rows_text_is_never_taken_for_a_template():
 
 def test_empty_cells_do_not_make_an_empty_example(tmp_path):
     (path := tmp_path / "rows.csv").write_text("prompt,completion,text\n,,hello there\n")
-    assert read_examples(path) == [Example("", "hello there")]
+    assert [example.texts for example in read_examples(path)] == [["", "hello there"]]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import json
 
 import adapterctl
-from adapterctl.training import examples
+from adapterctl.data import examples
 from tests.support.fuzzing import damaged_json, fuzz, survives
 
 CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 8, "intermediate_size": 16}

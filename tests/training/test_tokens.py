@@ -8,9 +8,9 @@ import tokenizers
 import transformers
 
 from adapterctl import InputError
+from adapterctl.data import examples
 from adapterctl.runtime.language import LanguageModel
 from adapterctl.runtime.networks import Network
-from adapterctl.training import examples
 from adapterctl.training.tokens import Encoder
 from tests.support.language import save_tokenizer, write_rows
 

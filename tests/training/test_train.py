@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from torch.nn.functional import kl_div
 
 import adapterctl
-from adapterctl.api.subjects import Opener
+from adapterctl.api.subjects import SubjectFinder
 from adapterctl.cli.group import verbs
 from adapterctl.evaluation.opening import reference_to
 from adapterctl.evaluation.suites import load_suite
@@ -103,7 +103,7 @@ def test_each_method_learns_and_is_registered_gated_and_run(
 def hosted(reference):
     """The model that the gate and `run` use."""
     with Workers() as workers, inference():
-        subject = Opener(workers, ExitStack()).open(reference)
+        subject = SubjectFinder(workers, ExitStack()).open(reference)
         return Host("cpu").open(reference_to(subject, False), subject.files)[0].runner
 
 

@@ -13,7 +13,7 @@ import adapterctl
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.cli.merge import command
-from adapterctl.data.rows import Example
+from adapterctl.data.examples import Example
 from adapterctl.runtime import feedback
 from adapterctl.runtime.comparing import calibration_tokens
 from adapterctl.runtime.scoring import Scorer
@@ -118,7 +118,7 @@ def test_rows_scored_together_have_the_loss_of_each_alone(llama):
     rows = [("a prompt", " yes"), ("", "only text here"), ("a prompt ", "yes"), ("b", " no")]
     model, total, count = llama.load(), 0, 0
     with torch.no_grad():
-        found = Scorer(Letters(), [Example(*row) for row in rows], 64).score(model).loss
+        found = Scorer(Letters(), [Example("", *row) for row in rows], 64).score(model).loss
         for prompt, completion in rows:
             ids = torch.tensor([[*Letters()(prompt + completion)["input_ids"], 2]])
             labels = ids.clone()

@@ -1,13 +1,11 @@
-"""Read rows to train on: text, a prompt and its completion, or a conversation."""
+"""Read rows to learn or to score: text, a prompt and its completion, or a conversation."""
 
-import ast
-import contextlib
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapterctl.data.rows import Row, read_rows
+from adapterctl.data.rows import Row, parse_cell, read_rows
 from adapterctl.documents import Json, digest_of
 
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # As a list, or in a table's cell.
@@ -28,7 +26,7 @@ class Example:
         return said or [self.prompt, self.completion]
 
 
-def read_examples(path: Path, chat: bool) -> list[Example]:
+def read_examples(path: Path, chat: bool = False) -> list[Example]:
     """``chat`` makes a prompt and its completion the two turns of a conversation."""
     return [_example(row, chat) for row in read_rows(path)]
 
@@ -64,19 +62,10 @@ def _example(row: Row, chat: bool) -> Example:
 def _listed(row: Row, name: str) -> list[Json]:
     value = row.value(name)
     if isinstance(value, str):  # From a table's cell.
-        value = _parsed(value)
+        value = parse_cell(value)
     if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
         raise row.error(f"needs a JSON list of objects in {name!r}")
     return value
-
-
-def _parsed(text: str) -> object:
-    """From JSON, or from Python's way to print it, as pandas does. Other text stays as it is."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return json.loads(json.dumps(ast.literal_eval(text.strip())))
-    return text
 
 
 def _messages(row: Row, name: str) -> list[Json]:
@@ -98,7 +87,9 @@ def _call(call: Json) -> Json:
     if isinstance(function := call.get("function"), dict):
         return call | {"function": _call(function)}
     arguments = call.get("arguments")
-    return call | {"arguments": _parsed(arguments or "{}")} if isinstance(arguments, str) else call
+    return (
+        call | {"arguments": parse_cell(arguments or "{}")} if isinstance(arguments, str) else call
+    )
 
 
 def _conversation(row: Row, messages: list[Json], first: int, tools: list[Json] | None) -> Example:
