@@ -42,5 +42,10 @@ class Adapter:
         return f"{name}@{revision}" if name and revision and not os.path.lexists(name) else name
 
     @property
+    def plain_prompts(self) -> bool:
+        """Whether it is known to have been trained with no chat template."""
+        return self.training is not None and self.training.plain_prompts
+
+    @property
     def initialisation(self) -> str:
         return str(self.config.get("init_lora_weights", True)).lower()

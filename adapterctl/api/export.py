@@ -279,7 +279,7 @@ def _about_slots(launch: launching.Launch) -> Iterator[str]:
 
 
 def _about_prompts(adapter: Adapter) -> Iterator[str]:
-    if adapter.training and adapter.training.plain_prompts:
+    if adapter.plain_prompts:
         yield "It was trained with no chat template. Send it plain text, at /v1/completions."
 
 

@@ -88,6 +88,7 @@ class SubjectFinder(ModelChoices):
             label=label,
             base=self._bare(replace(base, label=receipt.base.repository or "its base"), flags),
             sources=tuple(record.digest for record in receipt.adapters),
+            plain_prompts=bool(receipt.settings.get("plain_prompts")),
         )
 
 

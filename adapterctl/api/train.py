@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Unpack
 
 from adapterctl.adapters import provenance
 from adapterctl.adapters.reading import read_adapter
-from adapterctl.api import inputs
+from adapterctl.api import inputs, registering
 from adapterctl.api.promotion import open_suite
 from adapterctl.api.registry import Registry
 from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Location
-from adapterctl.checkpoints.fingerprints import fingerprint
 from adapterctl.checkpoints.layout import Role
 from adapterctl.data import examples
 from adapterctl.data.examples import Example
 from adapterctl.documents import Json, render
-from adapterctl.errors import AdapterctlError, InputError, UsageError, count, io_errors
+from adapterctl.errors import InputError, UsageError, count, io_errors
 from adapterctl.evaluation import suites
 from adapterctl.evaluation.subjects import Subject, is_causal
 from adapterctl.outputs.receipts import BaseRecord, Receipt
@@ -180,17 +179,16 @@ def _write(
         raise InputError("Training did not give a usable adapter.", adapter.problems)
     training = provenance.Training(base.trained_on, "train", plain_prompts=plain)
     stage.put(provenance.OWN_FILE, render({"digest": adapter.digest} | training.as_json()))
-    origin = base.checkpoint.repository
+    record = BaseRecord.of(base.fingerprint, base.checkpoint.repository)
+    results = {"digest": adapter.digest, "log": list(map(asdict, outcome.log))}
     stage.seal(
-        Receipt(
-            command="train",
-            base=BaseRecord.of(base.fingerprint, origin),
+        Receipt.of_files(
+            "train",
+            record,
+            stage.digests,
             settings=settings,
             trained_on=base.trained_on,
-            results={"digest": adapter.digest, "log": list(map(asdict, outcome.log))},
-            fingerprint=fingerprint({}, {}),
-            shards={},
-            files=dict(sorted(stage.digests.items())),
+            results=results,
         )
     )
     return adapter.digest
@@ -201,8 +199,4 @@ def _register(folder: Path, name: str, settings: Json) -> str:
         f"train.{key}": ",".join(value) if isinstance(value, list) else str(value)
         for key, value in settings.items()
     }
-    try:
-        return Registry().add(folder, name, tags=tags).reference
-    except AdapterctlError as error:
-        hint = f"Nothing is lost. Run `adapterctl add {folder} {name}` once that is put right."
-        raise InputError(f"Wrote {folder}, but can't register it.", error.lines, hint) from error
+    return registering.register(folder, name, tags=tags).reference

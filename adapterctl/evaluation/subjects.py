@@ -31,9 +31,11 @@ class Subject:
     ingredient: Ingredient | None = None
     base: "Subject | None" = None  # What it was made from. None for a base.
     sources: tuple[str, ...] = ()  # The digests of the adapters in a merged folder.
+    plain_prompts: bool = False  # It was trained with no chat template.
 
     def with_adapter(self, ingredient: Ingredient) -> "Subject":
-        return replace(self, label=ingredient.adapter.label, ingredient=ingredient, base=self)
+        label, plain = ingredient.adapter.label, ingredient.adapter.plain_prompts
+        return replace(self, label=label, ingredient=ingredient, base=self, plain_prompts=plain)
 
     @property
     def digest(self) -> str:

@@ -200,6 +200,7 @@ def _receipt(
     switches = {
         "fresh_scales": route.fresh_scales,
         "allow_base_mismatch": any(ingredient.mismatch for ingredient in plan.ingredients),
+        "plain_prompts": all(ingredient.adapter.plain_prompts for ingredient in plan.ingredients),
     }
     return Receipt(
         command="merge",

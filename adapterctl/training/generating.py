@@ -38,12 +38,10 @@ def generate(
     host = Host(device)
     found: dict[int, Written] = {}
     checked = [[(s, reference_to(s, trust_remote_code)) for s in family] for family in families]
-    # A merged folder does not say how its adapters were trained, but they do if they are here.
-    plain = {s.digest for family in families for s in family if _trained_on_plain_prompts(s)}
     for base, *others in checked:
         shared = [member for member in others if _can_share(member, base[0])]
         alone = [[member] for member in others if not _can_share(member, base[0])]
-        chats = {id(s): not plain.issuperset(s.sources or [s.digest]) for s, _ in others}
+        chats = {id(s): not s.plain_prompts for s, _ in others}
         chats[id(base[0])] = any(chats.values())  # The adapters' way, unless they differ.
         for members in ([base, *shared], *alone):
             with inference():
@@ -55,11 +53,6 @@ def _can_share(member: Member, base: Subject) -> bool:
     subject, reference = member
     bindings = [attachment.binding for attachment in reference.attachments]
     return subject.files == base.files and any(map(mixing.can_mix, bindings))
-
-
-def _trained_on_plain_prompts(subject: Subject) -> bool:
-    training = subject.ingredient and subject.ingredient.adapter.training
-    return bool(training and training.plain_prompts)
 
 
 def _tokens(model: LanguageModel, text: str, chat: bool, most_new: int, where: str) -> list[int]:

@@ -67,8 +67,9 @@ def test_an_adapter_with_its_own_template_is_asked_in_that_with_no_token_added(b
 def test_a_merged_folder_is_asked_as_its_adapter_is(train, out, tmp_path):
     train(steps=1)
     adapterctl.merge(out, merged := tmp_path / "merged")
-    answers = adapterctl.run([out, merged], "a", max_new_tokens=1).answers
-    assert [answer.chat for answer in answers] == [False] * 3
+    for model in (out, merged):
+        answers = adapterctl.run(model, "a", max_new_tokens=1).answers
+        assert [answer.chat for answer in answers] == [False] * 2
 
 
 def test_a_prompt_that_does_not_fit_is_refused(base, tmp_path):
