@@ -63,7 +63,7 @@ class Learner(Network):
                 kl = divergence(self.base_logprobs(batch, wanted), logprobs)[rows].sum()
                 yield -logprobs[rows, targets].sum(), kl
             else:
-                loss = CrossEntropy.apply(self._logits(batch, wanted), rows, targets)
+                loss = CrossEntropy.apply(self._logits(batch, wanted), rows, targets)  # type: ignore[no-untyped-call]
                 yield loss, loss.new_zeros(())
 
 
