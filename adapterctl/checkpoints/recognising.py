@@ -21,6 +21,8 @@ def recognise(base: Checkpoint, role: Role, names: Collection[str]) -> Layout | 
     head = _head(family, role, base.config) if family else None
     if family is None or head is None:
         return None
+    if family.transposed and any(shard.view for shard in base.shards.values()):
+        return None  # bitsandbytes turns a Conv1D's weight round, so its shape would mislead.
     body = _body(family, base)
     if not _is_ordinary(family, body, base.config):
         return None
