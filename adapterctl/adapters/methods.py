@@ -27,4 +27,6 @@ def obstacle(method: str) -> str | None:
         return None
     if reason := _NO_WEIGHT_HOLDS.get(method):
         return f"{method} {reason}, so there is nothing to merge. Serve it attached to its base."
+    if (spelt := method.strip().upper()) in (*OWN, *THROUGH_PEFT):
+        return f"Its peft_type is {method!r}, which PEFT does not load either. Write {spelt!r}."
     return f"adapterctl does not merge {method} adapters. Use PEFT's merge_and_unload."

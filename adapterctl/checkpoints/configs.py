@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from adapterctl.documents import Json, read_object
 from adapterctl.errors import InputError
@@ -11,7 +12,7 @@ from adapterctl.errors import InputError
 MAX_LAYERS, MAX_LABELS = 2_000, 1_000_000
 
 _LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
-_TYPES = {
+_TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("model_type", "transformers_weights"), (str, "text")),
     **dict.fromkeys(("architectures", "layer_types"), (list, "a list of names")),
     **dict.fromkeys(("vocab_size", "num_labels"), (int, "a whole number")),
@@ -30,10 +31,11 @@ def _misshapen(section: Json) -> Iterator[str]:
     for name, (kind, wanted) in _TYPES.items():
         if (value := section.get(name)) is None:
             continue
-        if type(value) is not kind or (kind is list and {str} < {str, *map(type, value)}):
+        names = value if isinstance(value, list) else []
+        if type(value) is not kind or not all(isinstance(item, str) for item in names):
             yield f"{name} must be {wanted}, not {str(value)[:60]!r}."
         elif name == "text_config":
-            yield from _misshapen(value)
+            yield from _misshapen(section[name])
 
 
 def _oversized(section: Json) -> Iterator[str]:

@@ -76,6 +76,11 @@ def test_an_unknown_field_stops_the_merge_unless_it_is_empty_or_vouched_for(adap
     assert adapterctl.merge(adapter, out, ignore_fields=["use_magic"]).kept > 0.9
 
 
+def test_a_method_in_the_wrong_case_is_named(adapter):
+    edit_json(adapter / CONFIG, peft_type="lora")
+    assert "Write 'LORA'" in problem(adapter)
+
+
 def test_a_known_obstacle_cannot_be_waved_off(adapter, out):
     edit_json(adapter / CONFIG, alora_invocation_tokens=[4])
     with pytest.raises(adapterctl.InputError, match="aLoRA"):
