@@ -32,10 +32,11 @@ def warm_up(adapter):
         registry = adapterctl.Registry(f"{folder}/registry.db")
         registry.add(adapter, "first")
         registry.gc()
-    sa.create_engine("postgresql+psycopg://")
-    files = botocore.loaders.JSONFileLoader
-    files.load_file = staticmethod(functools.cache(files().load_file))
-    botocore.session.Session().create_client("s3", aws_access_key_id="a", aws_secret_access_key="b")
+    if os.environ.get("ADAPTERCTL_DB", "").startswith("postgresql"):
+        sa.create_engine("postgresql+psycopg://")
+        files = botocore.loaders.JSONFileLoader
+        files.load_file = staticmethod(functools.cache(files().load_file))
+        botocore.session.Session().create_client("s3")
     gc.disable()
 
 
