@@ -32,9 +32,11 @@ def gather(
         if (found, _labels(configs[name])) != (shared, _labels(config))
     }
     files = shared | {CONFIG: render(config)}
+    is_speech = bool(fixed and fixed["model"]["type"] == "whisper")
     if fixed:
         settings = genai.completed(fixed, config, shared, apart.values(), swappable)
         files[genai.CONFIG] = render(settings)
+        files |= {genai.AUDIO: render(genai.audio_steps(config))} if is_speech else {}
     for name, found in apart.items():
         files |= {f"{FOLDER}/{name}/{file}": content for file, content in found.items()}
     places = some(f"{FOLDER}/{name}/" for name in apart)

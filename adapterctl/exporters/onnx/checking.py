@@ -43,7 +43,7 @@ def check(folder: Path, job: Job, references: Sequence[Reference], threads: int)
     )
     rounded = None
     if job.bits:
-        rounded = Rounded(quantised.split(), job.bits, job.dtype, job.base, job.stored)
+        rounded = Rounded(sorted(set(quantised.split())), job.bits, job.dtype, job.base, job.stored)
     padding = job.stored.config.get("pad_token_id")
     # Each model is gone before the next is loaded, and the last before ONNX Runtime's.
     expected = [expect(reference, first.graph, padding, rounded) for reference in references]

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from adapterctl.documents import Json
+from adapterctl.exporters.onnx.templates import MODEL
 from adapterctl.merging import companions
 
-CONFIG = "genai_config.json"
+CONFIG, AUDIO = "genai_config.json", "audio_processor_config.json"
 
 _SEARCH = (
     *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams"),
@@ -20,35 +21,58 @@ _MARKERS = {
     "</think>": "eor_token_id",
 }
 _ERRORS_ONLY = 3
+_UNSTATED_LENGTH = 2048  # It needs one. BLOOM has no limit, and was trained on this many.
 
 
-def for_traced(config: Any, layers: int, heads: int, head_size: int) -> Json | None:
-    """For a decoder that torch traced, if its config says how long a text may be."""
-    if not (longest := getattr(config, "max_position_embeddings", None)):
-        return None
-    decoder = {
+def for_traced(config: Any, layers: int, heads: int, head_size: int) -> Json:
+    """For a decoder that torch traced. ``heads`` are those of its cache."""
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    queries = config.num_attention_heads
+    decoder = session(MODEL, config.hidden_size, layers, queries, heads, head_size)
+    longest = next(filter(None, limits), _UNSTATED_LENGTH)
+    return fixed("decoder", longest, config.vocab_size, decoder=decoder)
+
+
+def session(file: str, width: int, layers: int, queries: int, heads: int, head_size: int) -> Json:
+    return {
         "session_options": {"provider_options": []},
-        "filename": "model.onnx",
+        "filename": file,
         "head_size": head_size,
-        "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
+        "hidden_size": width,
+        "num_attention_heads": queries,
         "num_hidden_layers": layers,
         "num_key_value_heads": heads,
     }
-    model = {"type": "decoder", "context_length": longest, "vocab_size": config.vocab_size}
-    search = {"max_length": longest, "past_present_share_buffer": False}
-    return {"model": model | {"decoder": decoder}, "search": search}
+
+
+def fixed(kind: str, longest: int, vocabulary: int, **sessions: Json) -> Json:
+    return {
+        "model": {"type": kind, "context_length": longest, "vocab_size": vocabulary} | sessions,
+        "search": {"max_length": longest, "past_present_share_buffer": False},
+    }
+
+
+def audio_steps(config: Json) -> Json:
+    """How onnxruntime-genai turns a recording into Whisper's features."""
+    frames = {"n_fft": 400, "hop_length": 160}
+    steps = {
+        "AudioDecoder": {"target_sample_rate": 16_000, "stereo_to_mono": 1},
+        "STFTNorm": frames | {"frame_length": 400},
+        "LogMelSpectrum": frames | {"chunk_size": 30, "n_mel": config.get("num_mel_bins", 80)},
+    }
+    sequence = [{"operation": {"name": n, "type": n, "attrs": a}} for n, a in steps.items()]
+    return {"feature_extraction": {"sequence": sequence}}
 
 
 def completed(
-    fixed: Json,
+    decided: Json,
     config: Json,
     files: companions.Files,
     apart: Iterable[companions.Files],
     swappable: bool,
 ) -> Json:
     """``apart`` has the files of adapters that bring their own. Their end tokens stop it too."""
-    result, given = copy.deepcopy(fixed), _settings(config, files)
+    result, given = copy.deepcopy(decided), _settings(config, files)
     tokens = companions.added_tokens(files)
     ends = list(dict.fromkeys(end for each in (files, *apart) for end in _ends(config, each)))
     result["model"] |= {

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 from transformers.modeling_outputs import BaseModelOutput
 
 from adapterctl.errors import InputError
+from adapterctl.exporters.onnx import speech
 from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
 
 Tensors = dict[str, torch.Tensor]
@@ -36,7 +37,8 @@ def of(model: Any, image_size: list[int] | None) -> dict[str, Interface]:
     if not model.config.is_encoder_decoder:
         return {MODEL: _decoder(model)}
     encoder = _encoder(model, model.get_encoder(), image_size)
-    return {ENCODER: encoder, DECODER: _cross_decoder(model, encoder)}
+    first = _filling_cache(model, encoder) if speech.is_whisper(model) else encoder
+    return {ENCODER: first, DECODER: _cross_decoder(model, encoder)}
 
 
 def _ids(length: int) -> torch.Tensor:
@@ -122,6 +124,19 @@ def _decoder(model: Any) -> Interface:
     axes["attention_mask"] = _BATCHED | {1: "total_sequence_length"}
     axes |= _cache_axes(past, "past_sequence_length", "total_sequence_length")
     return Interface(call, tokens | past, axes)
+
+
+def _filling_cache(model: Any, encoder: Interface) -> Interface:
+    """The encoder, with cross-attention's keys and values. The rest of attention is dead code."""
+
+    def call(inputs: Tensors) -> Tensors:
+        outputs, cache = encoder.call(inputs), DynamicCache()
+        states = outputs["last_hidden_state"]
+        for layer in model.get_decoder().layers:
+            layer.encoder_attn(states[:, :1], key_value_states=states, cache=cache)
+        return outputs | _flat(cache, "present", "encoder.")
+
+    return replace(encoder, call=call)
 
 
 def _cross_decoder(model: Any, encoder: Interface) -> Interface:

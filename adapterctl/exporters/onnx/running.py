@@ -11,13 +11,14 @@ import onnxruntime
 
 from adapterctl.exporters.onnx.recipes import Array
 from adapterctl.exporters.onnx.swapping import file_name
-from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
+from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL, WITH_PAST
 
 Arrays = dict[str, Array]
 Rows = Sequence[Array]
 
 _SILENT = 4  # Its errors are raised too.
 _WHOLE = [slice(None)]
+_STEPS = [slice(-2), slice(-2, -1), slice(-1, None)]
 _CACHE = "past_key_values"
 
 
@@ -42,7 +43,7 @@ class Probe:
 
 
 def read_graphs(folder: Path) -> dict[str, onnx.ModelProto]:
-    names = [MODEL] if (folder / MODEL).exists() else [ENCODER, DECODER]
+    names = [name for name in (MODEL, ENCODER, DECODER, WITH_PAST) if (folder / name).exists()]
     return {name: onnx.load(folder / name, load_external_data=False) for name in names}
 
 
@@ -79,21 +80,23 @@ class Runner:
         every = list(range(len(next(iter(probe.inputs.values())))))
         ways = {"a padded batch": (every, _WHOLE), "one row": (every[1:2], _WHOLE)}
         if self._cached_by(DECODER if DECODER in self._sessions else MODEL):
-            steps = [slice(-2), slice(-2, -1), slice(-1, None)]
-            ways["a batch decoded from the cache"] = (every, steps)
+            ways["a batch decoded from the cache"] = (every, _STEPS)
             ways["a row continued from the cache"] = (every[2:], [slice(1), slice(1, None)])
         for way, (chosen, parts) in ways.items():
             yield way, chosen, self._respond(probe, chosen, parts)
+        if WITH_PAST in self._sessions:
+            pieces = self._translate(probe, every, _STEPS, WITH_PAST)
+            yield "a batch decoded from the encoder's cache", every, _joined(pieces)
 
     def _respond(self, probe: Probe, chosen: list[int], parts: list[slice]) -> list[Arrays]:
         if DECODER in self._sessions:
-            pieces = self._translate(probe, chosen, parts)
+            pieces = self._translate(probe, chosen, parts, DECODER)
         elif self._cached_by(MODEL):
             pieces = self._decode(probe, chosen, parts)
         else:
             outputs = self._run(MODEL, probe.batch(chosen))
             return [{name: v[row] for name, v in outputs.items()} for row in range(len(chosen))]
-        return [{"logits": np.concatenate(row)} for row in zip(*pieces, strict=True)]
+        return _joined(pieces)
 
     def _decode(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
         past, mask = self._empty_cache(MODEL, len(chosen)), np.zeros((len(chosen), 0), np.int64)
@@ -108,13 +111,15 @@ class Runner:
             past = _as_past(outputs)
             yield [row[kept == 1] for row, kept in zip(outputs["logits"], real, strict=True)]
 
-    def _translate(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
-        inputs, past = probe.batch(chosen), self._empty_cache(DECODER, len(chosen))
-        context = {"encoder_hidden_states": self._run(ENCODER, inputs)["last_hidden_state"]}
+    def _translate(self, probe: Probe, chosen: list[int], parts: list[slice], graph: str) -> Iterator[Rows]:
+        inputs, past = probe.batch(chosen), self._empty_cache(graph, len(chosen))
+        encoded = self._run(ENCODER, inputs)
+        past |= _as_past(encoded) if graph == WITH_PAST else {}
+        context = {"encoder_hidden_states": encoded["last_hidden_state"]}
         context |= {f"encoder_{name}": values for name, values in inputs.items()}
         for part in parts:
             tokens = np.stack([probe.targets[index][part] for index in chosen])
-            past = _as_past(outputs := self._run(DECODER, context | past | {"input_ids": tokens}))
+            past |= _as_past(outputs := self._run(graph, context | past | {"input_ids": tokens}))
             yield list(outputs["logits"])
 
     def _cached_by(self, graph: str) -> list[Any]:
@@ -130,6 +135,10 @@ class Runner:
         feed = {port.name: _as_type(offered[port.name], port.type) for port in session.get_inputs()}
         outputs = session.run(None, feed, self._options.get(graph))
         return dict(zip((port.name for port in session.get_outputs()), outputs, strict=True))
+
+
+def _joined(pieces: Iterator[Rows]) -> list[Arrays]:
+    return [{"logits": np.concatenate(row)} for row in zip(*pieces, strict=True)]
 
 
 def _as_type(values: Array, kind: str) -> Array:

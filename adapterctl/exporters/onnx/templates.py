@@ -12,6 +12,7 @@ from adapterctl.exporters.onnx.recipes import Recipe
 from adapterctl.exporters.onnx.sources import Source
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
+WITH_PAST = "decoder_with_past_model.onnx"
 
 _KIND = "graphs"
 _LIBRARIES = (

@@ -12,12 +12,12 @@ import torch
 from onnx_ir.passes import common as passes
 
 from adapterctl.documents import Json
-from adapterctl.exporters.onnx import genai, interfaces
+from adapterctl.exporters.onnx import genai, interfaces, speech
 from adapterctl.exporters.onnx.editing import replace_node
 from adapterctl.exporters.onnx.interfaces import Interface
 from adapterctl.exporters.onnx.recipes import Array, Recipe
 from adapterctl.exporters.onnx.sources import Source
-from adapterctl.exporters.onnx.templates import MODEL
+from adapterctl.exporters.onnx.templates import DECODER, MODEL, WITH_PAST
 
 EXPORTER = "torch.onnx"
 
@@ -40,12 +40,14 @@ class _Flat(torch.nn.Module):
 def trace(
     model: Any, source: Source, parameters: Mapping[str, Array]
 ) -> tuple[dict[str, Traced], Json | None]:
-    """The graphs by file name, and the genai_config.json of a decoder."""
+    """The graphs by file name, and their part of genai_config.json if it can run them."""
     found = interfaces.of(model, source.image_size)
     # A model that can't take these inputs says so here, in seconds.
     outputs = {file: list(each.call(each.examples)) for file, each in found.items()}
     with _quiet():
         made = {n: _trace(model, each, outputs[n], parameters) for n, each in found.items()}
+    if speech.is_whisper(model):
+        return made | {WITH_PAST: speech.with_past(*made[DECODER])}, speech.settings(model.config)
     inputs = found[MODEL].examples if MODEL in found else {}
     keys = [tensor.shape for name, tensor in inputs.items() if name.endswith((".key", ".value"))]
     if len(set(keys)) != 1:
