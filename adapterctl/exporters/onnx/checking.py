@@ -72,10 +72,10 @@ def _refusing(folder: Path, graphs: list[str]) -> Iterator[None]:
 
 
 def _flat(rows: Sequence[Arrays], like: Sequence[Arrays], names: Sequence[str]) -> Array:
-    """Their values in one line, without the positions that are padding."""
+    """The values of as many rows as ``like`` has, in one line, without the positions that are padding."""
     kept = (
         np.atleast_1d(row[name])[: len(np.atleast_1d(wanted[name]))]
-        for row, wanted in zip(rows, like, strict=True)
+        for row, wanted in zip(rows, like, strict=False)
         for name in names
     )
     return np.concatenate([values.ravel() for values in kept], dtype=np.float64)
@@ -91,7 +91,7 @@ def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) 
         gap = _flat(outputs, rows, names) - _flat(rows, rows, names)
         differences[case] = float(np.abs(gap).max())
     every = (cases[0][2], expected.rounded, expected.rounded_base)
-    found, wanted, base = (_flat(rows, expected.base, names) for rows in every)
+    found, wanted, base = (_flat(rows, expected.base[: len(every[0])], names) for rows in every)
     tolerance = max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
     problems = [
         f"On {case}, its outputs are up to {difference:.3g} from the model's in PyTorch, "
@@ -111,7 +111,7 @@ def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: 
     runner.activate(adapter)
     *_, outputs = next(runner.cases(expected.probe))
     every = (outputs, expected.base, expected.attached, expected.rounded_base, expected.rounded)
-    lines = [_flat(rows, expected.base, list(outputs[0])) for rows in every]
+    lines = [_flat(rows, expected.base[: len(outputs)], list(outputs[0])) for rows in every]
     if expected.generates:  # Much of the noise moves all of a position's logits, and so no token.
         tables = (line.reshape(-1, outputs[0]["logits"].shape[-1]) for line in lines)
         lines = [(table - table.mean(1, keepdims=True)).ravel() for table in tables]

@@ -12,9 +12,9 @@ import onnx
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from adapterctl.exporters.onnx import arranging, quantising
+from adapterctl.exporters.onnx import arranging, interfaces, quantising, windows
 from adapterctl.exporters.onnx.recipes import Array, Part, Recipe
-from adapterctl.exporters.onnx.running import Arrays, Probe
+from adapterctl.exporters.onnx.running import CONTINUED, Arrays, Probe
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.writing import Merger
 from adapterctl.runtime import loading, probes
@@ -42,7 +42,10 @@ class Rounded:
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """For each row of the probe. The last two have the quantiser's errors added to each layer."""
+    """For each row of the probe, and then for the one that follows its cache.
+
+    The last two have the quantiser's errors added to each layer.
+    """
 
     probe: Probe
     generates: bool
@@ -86,6 +89,9 @@ def _probe(model: Any, reference: Reference, graph: onnx.GraphProto, padding: in
         trained = probes.trained_tokens([each.binding for each in reference.attachments])
         texts = probes.token_rows(model, reference.base, trained, torch.Generator().manual_seed(0))
         rows = [np.array([*t[:-1][: n - 1], t[-1]]) for t, n in zip(texts, _LENGTHS, strict=True)]
+    if rows and not model.can_generate():
+        length = len(rows[0]) + windows.extra_tokens(model.config, len(rows[0]))
+        rows[0] = np.append(np.resize(rows[0][:-1], length - 1), rows[0][-1])
     if first.name == "input_ids":
         inputs = {first.name: rows, "attention_mask": [np.ones_like(row) for row in rows]}
         if any(port.name == "token_type_ids" for port in graph.input):
@@ -93,7 +99,8 @@ def _probe(model: Any, reference: Reference, graph: onnx.GraphProto, padding: in
     else:
         shape = [axis.dim_value or _SAMPLES for axis in first.type.tensor_type.shape.dim[1:]]
         inputs = {first.name: list(random.standard_normal((_ROWS, *shape), np.float32))}
-    return Probe(dict(inputs), [row[: min(map(len, rows))] for row in rows], padding)
+    cache = windows.made_up_cache(model.config, graph, CONTINUED)
+    return Probe(dict(inputs), [row[: min(map(len, rows))] for row in rows], padding, cache)
 
 
 def _respond(model: Any, probe: Probe) -> list[Arrays]:
@@ -107,10 +114,19 @@ def _respond(model: Any, probe: Probe) -> list[Arrays]:
     if is_pair or "input_ids" not in inputs:
         return rows
     width = inputs["input_ids"].shape[1]
-    return [
+    rows = [
         {name: v[: len(tokens)] if v.shape[:1] == (width,) else v for name, v in row.items()}
         for row, tokens in zip(rows, probe.inputs["input_ids"], strict=True)
     ]
+    return [*rows, _continue(model, probe)] if probe.cache else rows
+
+
+def _continue(model: Any, probe: Probe) -> Arrays:
+    cache = interfaces.cache_of({name: torch.from_numpy(v) for name, v in probe.cache.items()})
+    tokens = torch.from_numpy(probe.inputs["input_ids"][0][None, :CONTINUED])
+    mask = tokens.new_ones(1, probe.cached + CONTINUED)
+    output = model(input_ids=tokens, attention_mask=mask, cache=cache, use_cache=True)
+    return {"logits": output.logits[0].numpy()}
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def _flat(cache: Any, prefix: str, role: str = "") -> Tensors:
     }
 
 
-def _cache(inputs: Tensors, role: str = "") -> DynamicCache:
+def cache_of(inputs: Tensors, role: str = "") -> DynamicCache:
     """With no config, it keeps every position, and a sliding window is the mask's affair."""
     cache, index = DynamicCache(), 0
     while (key := f"past_key_values.{index}.{role}key") in inputs:
@@ -116,7 +116,7 @@ def _decoder(model: Any) -> Interface:
     past = {name: t.contiguous() for name, t in _flat(cache, "past_key_values").items()}
 
     def call(inputs: Tensors) -> Tensors:
-        cache = _cache(inputs)
+        cache = cache_of(inputs)
         output = model(**{name: inputs[name] for name in tokens}, cache=cache, use_cache=True)
         return {"logits": output.logits} | _flat(cache, "present")
 
@@ -153,7 +153,7 @@ def _cross_decoder(model: Any, encoder: Interface) -> Interface:
         axes |= dict.fromkeys(list(tokens)[1:], _BATCHED | {1: "encoder_sequence_length"})
 
     def call(inputs: Tensors) -> Tensors:
-        own, cross = _cache(inputs, "decoder."), _cache(inputs, "encoder.")
+        own, cross = cache_of(inputs, "decoder."), cache_of(inputs, "encoder.")
         whole, cache = inputs["encoder_hidden_states"], EncoderDecoderCache(own, cross)
         unseen = whole[:, cross.get_seq_length() :]
         cache.is_updated = {}

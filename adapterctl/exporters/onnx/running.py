@@ -16,6 +16,8 @@ from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL, WITH_PA
 Arrays = dict[str, Array]
 Rows = Sequence[Array]
 
+CONTINUED = 4  # Tokens.
+
 _SILENT = 4  # Its errors are raised too.
 _WHOLE = [slice(None)]
 _STEPS = [slice(-2), slice(-2, -1), slice(-1, None)]
@@ -29,6 +31,11 @@ class Probe:
     inputs: dict[str, Rows]
     targets: Rows
     padding: int
+    cache: Arrays  # Longer than the model's window, if it has one. The first row follows it.
+
+    @property
+    def cached(self) -> int:
+        return int(next(iter(self.cache.values())).shape[2])
 
     def batch(self, chosen: Sequence[int], part: slice = slice(None), left: bool = False) -> Arrays:
         found = {}
@@ -84,6 +91,10 @@ class Runner:
             ways["a row continued from the cache"] = (every[2:], [slice(1), slice(1, None)])
         for way, (chosen, parts) in ways.items():
             yield way, chosen, self._respond(probe, chosen, parts)
+        if probe.cache:
+            parts = [slice(CONTINUED - 1), slice(CONTINUED - 1, CONTINUED)]
+            pieces = self._decode(probe, [0], parts, probe.cache)
+            yield "a row past the window of attention", [len(every)], _joined(pieces)
         if WITH_PAST in self._sessions:
             pieces = self._translate(probe, every, _STEPS, WITH_PAST)
             yield "a batch decoded from the encoder's cache", every, _joined(pieces)
@@ -92,14 +103,15 @@ class Runner:
         if DECODER in self._sessions:
             pieces = self._translate(probe, chosen, parts, DECODER)
         elif self._cached_by(MODEL):
-            pieces = self._decode(probe, chosen, parts)
+            pieces = self._decode(probe, chosen, parts, self._empty_cache(MODEL, len(chosen)))
         else:
             outputs = self._run(MODEL, probe.batch(chosen))
             return [{name: v[row] for name, v in outputs.items()} for row in range(len(chosen))]
         return _joined(pieces)
 
-    def _decode(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
-        past, mask = self._empty_cache(MODEL, len(chosen)), np.zeros((len(chosen), 0), np.int64)
+    def _decode(self, probe: Probe, chosen: list[int], parts: list[slice], past: Arrays) -> Iterator[Rows]:
+        seen = probe.cached if past is probe.cache else 0
+        mask = np.ones((len(chosen), seen), np.int64)
         for part in parts:
             new = probe.batch(chosen, part, self._pads_left)
             real = new["attention_mask"]
