@@ -1,5 +1,6 @@
 """Graphs without their weights, and the cache that keeps them."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache as once
@@ -13,6 +14,8 @@ from adapterctl.exporters.onnx.sources import Source
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 WITH_PAST = "decoder_with_past_model.onnx"
+
+CACHE_BYTES = 1 << 30
 
 _KIND = "graphs"
 _LIBRARIES = (
@@ -76,9 +79,14 @@ def edited(template: Template, source: Source, dtype: str, edits: Edits) -> Temp
     return _cached([_key(source, dtype), asdict(edits)], edit)[0]
 
 
+def key_of_model(architecture: str, config: Json) -> list[object]:
+    settings = {k: v for k, v in sorted(config.items()) if k not in _NOT_IN_A_GRAPH}
+    return [_software(), architecture, settings]
+
+
 def _key(source: Source, dtype: str) -> list[object]:
-    config = {k: v for k, v in sorted(source.config.items()) if k not in _NOT_IN_A_GRAPH}
-    return [_software(), source.architecture, config, source.shapes, source.image_size, dtype]
+    model = key_of_model(source.architecture, source.config)
+    return [*model, source.shapes, source.image_size, dtype]
 
 
 @once
@@ -95,7 +103,18 @@ def _cached(key: object, make: Callable[[], Template]) -> tuple[Template, bool]:
     for graph in known["graphs"].values():
         graph["model"] = cache.put_bytes(_KIND, graph["model"])
     cache.put(_KIND, key, known)
+    _evict()
     return template, False
+
+
+def _evict() -> None:
+    """Remove the oldest files, down to `CACHE_BYTES`. An entry that loses one is made again."""
+    with contextlib.suppress(OSError):  # Another export may be removing them too.
+        files = [(path.stat(), path) for path in cache.folder(_KIND).iterdir()]
+        total = 0
+        for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            if (total := total + stat.st_size) > CACHE_BYTES:
+                path.unlink()
 
 
 def _restore(known: Json) -> Template | None:
