@@ -10,6 +10,11 @@ from adapterctl.exporters.onnx.swapping import FOLDER
 from adapterctl.merging.companions import Files, output_files
 from adapterctl.merging.plan import MergePlan
 
+_NOT_FOR_GENAI = (
+    "onnxruntime-genai would ignore Whisper's active adapter, so there is no genai_config.json. "
+    "Use ONNX Runtime itself, or export it merged."
+)
+
 
 def gather(
     adapters: dict[str, tuple[MergePlan, Source]], fixed: Json | None, swappable: bool
@@ -32,8 +37,10 @@ def gather(
         if (found, _labels(configs[name])) != (shared, _labels(config))
     }
     files = shared | {CONFIG: render(config)}
-    is_speech = bool(fixed and fixed["model"]["type"] == "whisper")
-    if fixed:
+    notes, is_speech = [], bool(fixed and fixed["model"]["type"] == "whisper")
+    if is_speech and swappable:
+        notes.append(_NOT_FOR_GENAI)
+    elif fixed:
         settings = genai.completed(fixed, config, shared, apart.values(), swappable)
         files[genai.CONFIG] = render(settings)
         files |= {genai.AUDIO: render(genai.audio_steps(config))} if is_speech else {}
@@ -41,7 +48,7 @@ def gather(
         files |= {f"{FOLDER}/{name}/{file}": content for file, content in found.items()}
     places = some(f"{FOLDER}/{name}/" for name in apart)
     note = f"The adapters differ in tokenizer, template or labels. Load those from {places}."
-    return files, [note] if apart else []
+    return files, [*notes, note] if apart else notes
 
 
 def _needed(files: Files) -> Files:

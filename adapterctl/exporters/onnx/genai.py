@@ -20,7 +20,10 @@ _MARKERS = {
     "<think>": "bor_token_id",
     "</think>": "eor_token_id",
 }
-_ERRORS_ONLY = 3
+_WITH_FACTORS = {
+    "log_severity_level": 3,  # ONNX Runtime would print a warning for each optional input.
+    "enable_mem_pattern": False,  # It would plan every node's memory anew for each token.
+}
 _UNSTATED_LENGTH = 2048  # It needs one. BLOOM has no limit, and was trained on this many.
 
 
@@ -82,8 +85,8 @@ def completed(
         **{role: tokens[marker] for marker, role in _MARKERS.items() if marker in tokens},
     }
     result["search"] |= {key: given[key] for key in _SEARCH if key in given}
-    if swappable:  # ONNX Runtime would print a warning for each optional input.
-        result["model"]["decoder"]["session_options"]["log_severity_level"] = _ERRORS_ONLY
+    if swappable:
+        result["model"]["decoder"]["session_options"] |= _WITH_FACTORS
     return {name: _set(section) for name, section in result.items()}
 
 
