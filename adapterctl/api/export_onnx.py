@@ -175,7 +175,8 @@ def _plan(
     trained = as_trained(checkpoint, adapters, flags, False, saved_as)
     guessing_base = flags.trained_on is None and not trained.route.packed
     unshared = obstacles.of_sharing(adapters, guessing_base) if swappable else []
-    folders.refuse(trained, adapters, obstacles.of_base(trained) + unshared)
+    found = obstacles.of_export(trained, adapters, swappable, bool(quantize))
+    folders.refuse(trained, adapters, found + unshared)
     return folders.plan(trained, ingredients, dtype, BITS.get(quantize or ""), swappable, workers)
 
 
@@ -229,7 +230,7 @@ def _result(
 
 
 def obstacles_to(adapter: Adapter, base: TrainedBase | None) -> list[str]:
-    return [*adapter.obstacles, *(obstacles.of_base(base) if base else ())]
+    return [*adapter.obstacles, *(obstacles.of_export(base, [adapter]) if base else ())]
 
 
 def check(inquiry: Inquiry) -> Findings:

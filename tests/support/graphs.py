@@ -35,7 +35,8 @@ def run(folder, graph="model.onnx", adapter=None, **given):
             feed[port.name] = np.asarray((defaults | given)[port.name])
         else:
             kind = np.float16 if "16" in port.type else np.float32
-            feed[port.name] = np.zeros((len(ids), port.shape[1], 0, port.shape[3]), kind)
+            sizes = (size if isinstance(size, int) else 0 for size in port.shape[1:])
+            feed[port.name] = np.zeros((len(ids), *sizes), kind)
     names = [port.name for port in opened.get_outputs()]
     return dict(zip(names, opened.run(None, feed, options), strict=True))
 

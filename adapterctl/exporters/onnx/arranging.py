@@ -1,4 +1,4 @@
-"""Follow a recipe: stack, shift and transpose a parameter's values, in bounded memory."""
+"""Follow a recipe: stack, shift, interleave and transpose values, in bounded memory."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -37,11 +37,17 @@ def slabs(recipe: Recipe, tiles: Tiles) -> Iterator[Array]:
             rows[at : at + taken], rest, at = rest[:taken], rest[taken:], at + taken
         if recipe.shift:
             slab += recipe.shift
+        if recipe.interleaved:  # `Recipe.matrices` makes each such recipe fit one slab.
+            rows[:] = rows.reshape(2, -1, columns).swapaxes(0, 1).reshape(count, columns)
         yield slab
 
 
 def chunks(recipe: Recipe, tiles: Tiles, spill: Path | None = None) -> Iterator[Array]:
     """The weight's rows, in order. ``spill`` is where a large one may be transposed."""
+    if recipe.experts:
+        for matrix in recipe.matrices():
+            yield from chunks(matrix, tiles, spill)
+        return
     if not recipe.transposed or recipe.nbytes <= SLAB_BYTES:
         yield from slabs(recipe, tiles)
         return

@@ -39,15 +39,18 @@ def _capture(source: Source, dtype: str) -> Template:
     model = standins.build(source, dtype)
     parameters = standins.values_of(model, source)
     genai: Json | None
-    if building.takes(model):
+    if (gap := building.gap(model)) is None:
         exporter, (built, genai) = building.EXPORTER, building.build(model, dtype)
-        made = {MODEL: (built, mapping.discover(built.graph, parameters))}
+        made = {MODEL: (built, mapping.discover(built.graph, parameters, source.experts))}
+    elif source.experts:
+        raise InputError(f"{source.architecture} is a mixture of experts, and {gap}.")
     else:
         from adapterctl.exporters.onnx import tracing
 
         exporter, (made, genai) = tracing.EXPORTER, tracing.trace(model, source, parameters)
     for built, weights in made.values():
         mapping.prove(built.graph, weights, parameters)
+        mapping.enlarge(built.graph, weights, source.shapes)
     return Template(
         exporter, {n: editing.without_weights(*each) for n, each in made.items()}, genai
     )

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from adapterctl.checkpoints.tensors import Shape, byte_count
+from adapterctl.exporters.onnx.quantising import DELICATE
 from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, DATA, Recipe, offsets
 from adapterctl.exporters.onnx.swapping import factor_names
 from adapterctl.exporters.onnx.templates import Edits, Graph
@@ -94,24 +95,40 @@ def _add_factors(graph: ir.Graph, site: str, recipe: Recipe) -> None:
 
 
 def _quantise(model: ir.Model, weights: dict[str, Recipe], sites: list[str], bits: int) -> None:
-    graph, done = model.graph, []
+    graph = model.graph
     for site in sites:
         nodes, (inputs, outputs) = graph.initializers[site].consumers(), weights[site].shape
         # A table stays as it is. So does a head with a few labels, where there is nothing to save.
-        if nodes[0].op_type != "MatMul" or min(inputs, outputs) < BLOCK_SIZE:
+        if (
+            nodes[0].op_type != "MatMul"
+            or min(inputs, outputs) < BLOCK_SIZE
+            or DELICATE.search(site)
+        ):
             continue
-        weights[site] = recipe = replace(weights[site], bits=bits)
-        del graph.initializers[site]
-        stored = zip(_stored_names(site, recipe), recipe.tensors, strict=True)
-        values = [_declare(graph, name, *tensor) for name, tensor in stored]
+        values = _pack(graph, weights, site, bits)
         settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK_SIZE}
         settings["accuracy_level"] = _INT8_ARITHMETIC
         for node in nodes:
             operands = [node.inputs[0], *values]
             replace_node(node, ir.node("MatMulNBits", operands, settings, domain="com.microsoft"))
-        done += [part.parameter for part in recipe.parts]
+    for node in [node for node in graph if node.op_type == "MoE"]:
+        rows, router, first, first_bias, second, second_bias, *_ = *node.inputs, None
+        up, down = (_pack(graph, weights, str(v and v.name), bits) for v in (first, second))
+        options = {"expert_weight_bits": bits, "block_size": BLOCK_SIZE, **node.attributes}
+        options["accuracy_level"] = _INT8_ARITHMETIC
+        operands = [rows, router, *up, first_bias, *down, second_bias]
+        replace_node(node, ir.node("QMoE", operands, options, domain="com.microsoft"))
+    done = (part.parameter for recipe in weights.values() if recipe.bits for part in recipe.parts)
     graph.opset_imports["com.microsoft"] = 1
     model.metadata_props[QUANTISED] = " ".join(dict.fromkeys(done))
+
+
+def _pack(graph: ir.Graph, weights: dict[str, Recipe], name: str, bits: int) -> list[ir.Value]:
+    """Put a weight's codes and scales in its place."""
+    weights[name] = recipe = replace(weights[name], bits=bits)
+    del graph.initializers[name]
+    stored = zip(_stored_names(name, recipe), recipe.tensors, strict=True)
+    return [_declare(graph, key, *tensor) for key, tensor in stored]
 
 
 def _share(graph: ir.Graph, weights: dict[str, Recipe], inputs: list[str]) -> None:

@@ -12,7 +12,7 @@ import onnx
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from adapterctl.exporters.onnx import arranging, quantising
+from adapterctl.exporters.onnx import arranging, experts, quantising
 from adapterctl.exporters.onnx.recipes import Array, Part, Recipe
 from adapterctl.exporters.onnx.running import Arrays, Probe
 from adapterctl.exporters.onnx.sources import Source
@@ -130,11 +130,21 @@ def _rounding(model: Any, rounded: Rounded, source: Source, conv1d: set[str]) ->
             quantising.round_trip(matrix, rounded.bits) - matrix
         )
 
+    def move_experts(sign: int) -> None:
+        for name in source.experts:
+            path, _, leaf = name.rpartition(".")
+            module = model.get_submodule(path)
+            module = module.get_base_layer() if hasattr(module, "base_layer") else module
+            values = getattr(module, leaf).detach().numpy()
+            experts.add_error(values, source, name, rounded.dtype, rounded.bits, sign)
+
     hooks = []
-    for name in rounded.parameters:
+    for name in (name for name in rounded.parameters if name not in source.experts):
         path = name.rpartition(".")[0]
         hook = partial(add_error, name, path in conv1d)
         hooks.append(model.get_submodule(path).register_forward_hook(hook))
+    move_experts(1)
     yield
+    move_experts(-1)
     for each in hooks:
         each.remove()

@@ -64,7 +64,8 @@ def completed(
 
 
 def _settings(config: Json, files: companions.Files) -> Json:
-    return _set(config) | _set(companions.document(files, "generation_config.json"))
+    generation = companions.document(files, "generation_config.json")
+    return _set(config.get("text_config") or {}) | _set(config) | _set(generation)
 
 
 def _ends(config: Json, files: companions.Files) -> list[int]:

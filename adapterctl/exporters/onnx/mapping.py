@@ -1,12 +1,14 @@
 """Find the recipe of each weight in an exporter's graph, and prove it against its bytes."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 
 import numpy as np
 import onnx_ir as ir
 
+from adapterctl.checkpoints.tensors import Shape
 from adapterctl.errors import RefusedError, some
 from adapterctl.exporters.onnx import arranging
 from adapterctl.exporters.onnx.recipes import TYPES, Array, Part, Recipe, dtype_of
@@ -14,21 +16,28 @@ from adapterctl.exporters.onnx.recipes import TYPES, Array, Part, Recipe, dtype_
 _TELLING = 8  # So many made-up values say which parameter they are from.
 
 
-def discover(graph: ir.Graph, parameters: Mapping[str, Array]) -> dict[str, Recipe]:
+def discover(
+    graph: ir.Graph, parameters: Mapping[str, Array], experts: Collection[str] = ()
+) -> dict[str, Recipe]:
     """Recognise the stand-in's values, for an exporter that renames, splits and fuses them.
 
     What is not recognised is a constant, such as a table of rotations. So that no weight is taken
-    for one, every row of every parameter must turn up exactly once.
+    for one, every row of every parameter must turn up, and as often as its others.
     """
     starts = {_opening(values): (name, 0) for name, values in parameters.items()}
+    fused = {_opening(parameters[name]): name for name in experts}
     found = {}
     for name, value in graph.initializers.items():
-        if recipe := _recognise(_values(value), parameters, starts):
+        values = _values(value)
+        recipe = _recognise_experts(values, parameters, fused)
+        if recipe := recipe or _recognise(values, parameters, starts):
             found[name] = recipe
     seen = Counter[str]()
     for part in (part for recipe in found.values() for part in recipe.parts):
         seen[part.parameter] += part.stop - part.start
-    if lost := [name for name, values in parameters.items() if seen[name] != len(values)]:
+    if lost := [
+        name for name, values in parameters.items() if not seen[name] or seen[name] % len(values)
+    ]:
         raise _cannot_follow(lost)
     return found
 
@@ -46,9 +55,34 @@ def _recognise(
             parts.append(Part(name, row, row + count))
             starts[_opening(parameters[name][row + count :]) or b"end"] = (name, row + count)
             at += count
-        if parts:
+        if parts and parameters[parts[0].parameter].shape[1:] == stacked.shape[1:]:
             return Recipe(dtype_of(values), stacked.shape, tuple(parts), transposed, shift)
     return None
+
+
+def _recognise_experts(
+    values: Array, parameters: Mapping[str, Array], fused: Mapping[bytes, str]
+) -> Recipe | None:
+    for transposed in (False, True) if values.ndim == 3 else ():
+        turned = values.swapaxes(1, 2) if transposed else values
+        if name := fused.get(_opening(turned)):
+            interleaved = not np.array_equal(turned, parameters[name])  # `prove` will see.
+            return Recipe.of_experts(
+                name, turned.shape, dtype_of(values), transposed=transposed, interleaved=interleaved
+            )
+    return None
+
+
+def enlarge(graph: ir.Graph, weights: dict[str, Recipe], shapes: Mapping[str, Shape]) -> None:
+    """Give the experts their true sizes, once their recipes are proved on the stand-in's."""
+    for name, small in weights.items():
+        if small.experts:
+            parameter = small.parts[0].parameter
+            arrangement = {"transposed": small.transposed, "interleaved": small.interleaved}
+            weights[name] = Recipe.of_experts(
+                parameter, shapes[parameter], small.dtype, **arrangement
+            )
+            graph.initializers[name].shape = ir.Shape(weights[name].shape)
 
 
 def _opening(values: Array, shift: int = 0) -> bytes:
@@ -59,10 +93,12 @@ def prove(graph: ir.Graph, weights: Mapping[str, Recipe], parameters: Mapping[st
     """Make each weight as an export does, and require the very bytes that the exporter has."""
 
     def tiles(recipe: Recipe) -> Iterator[Array]:
-        return (np.atleast_1d(parameters[p.parameter])[p.start : p.stop] for p in recipe.parts)
+        for part in recipe.parts:
+            yield parameters[part.parameter].reshape(-1, recipe.columns)[part.start : part.stop]
 
     def matches(recipe: Recipe, wanted: Array) -> bool:
-        codes, at = wanted.view(f"u{wanted.itemsize}").reshape(*wanted.shape[:1] or (1,), -1), 0
+        height = math.prod(wanted.shape[: 1 + bool(recipe.experts)])
+        codes, at = wanted.view(f"u{wanted.itemsize}").reshape(height, -1), 0
         for chunk in arranging.chunks(recipe, tiles):
             if not np.array_equal(chunk.view(codes.dtype), codes[at : (at := at + len(chunk))]):
                 return False

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ from adapterctl.exporters.onnx import arranging
 from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, Array, Recipe
 
 BITS = {"int8": 8, "int4": 4}
+DELICATE = re.compile(r"\.(moe\.router|linear_attn\.[ab]_proj)\.")
+"""Small weights that stay in floats, because they choose experts or set a state's decay."""
 
 
 @contextmanager
@@ -35,15 +38,13 @@ def quantiser(bits: int) -> Any:
 def chunks(recipe: Recipe, tiles: arranging.Tiles) -> Iterator[Array]:
     """The codes, then the scales. Each output is quantised apart from the others."""
     assert recipe.bits
-    if recipe.transposed:
-        matrices = arranging.slabs(recipe, tiles)
-    else:
-        matrices = iter([arranging.whole(recipe, tiles)])
     every = []
-    for matrix in matrices:
-        codes, scales, _ = quantiser(recipe.bits).qbits_block_quant(matrix)
-        every.append(scales)
-        yield codes
+    for each in recipe.matrices():
+        bands = arranging.slabs(each, tiles) if each.transposed else [arranging.whole(each, tiles)]
+        for band in bands:
+            codes, scales, _ = quantiser(recipe.bits).qbits_block_quant(band)
+            every.append(scales)
+            yield codes
     yield from every
 
 

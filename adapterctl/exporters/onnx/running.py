@@ -18,7 +18,7 @@ Rows = Sequence[Array]
 
 _SILENT = 4  # Its errors are raised too.
 _WHOLE = [slice(None)]
-_CACHE = "past_key_values"
+_CACHE = "past"  # past_key_values.N.key, and a hybrid's past.N.conv and past.N.recurrent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +62,9 @@ class Runner:
             for attribute in (a for node in model.graph.node for a in node.attribute):
                 if exact and attribute.name == "accuracy_level":
                     attribute.i = 1
+            if exact and any(node.op_type == "QMoE" for node in model.graph.node):
+                # Once packed, 8-bit experts round their inputs at every level.
+                settings.add_session_config_entry("session.disable_prepacking", "1")
             self._sessions[name] = onnxruntime.InferenceSession(
                 model.SerializeToString(), settings, ["CPUExecutionProvider"]
             )
@@ -122,7 +125,8 @@ class Runner:
 
     def _empty_cache(self, graph: str, batch: int) -> Arrays:
         return {
-            p.name: np.zeros((batch, p.shape[1], 0, p.shape[3])) for p in self._cached_by(graph)
+            p.name: np.zeros((batch, *(n if isinstance(n, int) else 0 for n in p.shape[1:])))
+            for p in self._cached_by(graph)
         }
 
     def _run(self, graph: str, offered: Arrays) -> Arrays:
@@ -138,4 +142,5 @@ def _as_type(values: Array, kind: str) -> Array:
 
 
 def _as_past(outputs: Arrays) -> Arrays:
-    return {name.replace("present", _CACHE): values for name, values in outputs.items()}
+    pasts = (_CACHE, f"{_CACHE}_key_values")
+    return {name.replace("present", past): v for name, v in outputs.items() for past in pasts}

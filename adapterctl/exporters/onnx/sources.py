@@ -1,5 +1,6 @@
 """The model that is exported, as the merge steps that make each of its parameters."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,9 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from adapterctl.checkpoints.layout import Layout, Place
+from adapterctl.checkpoints.layout import Layout, Parameter, Place
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape, Tensor
 from adapterctl.documents import Json
+from adapterctl.exporters.onnx import families
 from adapterctl.exporters.onnx.recipes import Part
 from adapterctl.merging import companions
 from adapterctl.merging.plan import MergePlan
@@ -29,6 +31,7 @@ class Source:
     image_size: list[int] | None  # What its processor cuts images to.
     blank: set[str] = field(default_factory=set)  # Parameters that have zeros for want of values.
     notes: list[str] = field(default_factory=list)
+    experts: dict[str, Parameter] = field(default_factory=dict)
 
     @classmethod
     def merged(cls, plan: MergePlan) -> Self:
@@ -41,7 +44,10 @@ class Source:
                 config["pad_token_id"] = end
                 notes.append(f"The model names no padding token. Pad with its end token, {end}.")
         steps = _by_parameter(plan.steps.values(), layout, plan.prefix, config)
-        return cls(layout.architecture, config, steps, _image_size(plan.files), notes=notes)
+        if config.get("model_type") in families.JOINED:
+            notes.append("Only the language model was exported, so the graph takes text alone.")
+        size = _image_size(plan.files)
+        return cls(layout.architecture, config, steps, size, set(), notes, experts_of(layout))
 
     def without_adapter(self, plan: MergePlan) -> Self:
         """The base, in this model's class and shapes."""
@@ -58,7 +64,8 @@ class Source:
         def stacked(first: Step, *rest: Step) -> Shape:
             return (first.shape[0] * (1 + len(rest)), *first.shape[1:]) if rest else first.shape
 
-        return {name: stacked(*steps) for name, steps in sorted(self.steps.items())}
+        shapes = {name: stacked(*steps) for name, steps in sorted(self.steps.items())}
+        return shapes | {name: found.shape for name, found in self.experts.items()}
 
     @property
     def ties(self) -> dict[str, str]:
@@ -72,20 +79,31 @@ class Source:
         for part in parts:
             at = 0
             for step in self.steps[part.parameter]:
-                height = step.shape[0] if step.shape else 1
+                height = math.prod(step.shape[: 1 + step.stacked])
                 if rows := range(max(part.start - at, 0), min(part.stop - at, height)):
                     yield step, rows
                 at += height
 
 
+def experts_of(layout: Layout) -> dict[str, Parameter]:
+    """Other parameters have three dimensions too, such as a vision model's class token."""
+    return {n: found for n, found in layout.parameters.items() if found.experts and "expert" in n}
+
+
 def _by_parameter(steps: Iterable[Step], layout: Layout, prefix: str, config: Json) -> Steps:
     placed: dict[str, dict[Place, Step]] = defaultdict(dict)
+    experts = experts_of(layout)
     for step in steps:
         place = layout.place(step.name) or layout.place(step.name.removeprefix(prefix))
-        if place and step.source.dtype in FLOAT_NAMES:
-            placed[place.parameter][place] = step
+        if (
+            place
+            and step.source.dtype in FLOAT_NAMES
+            and families.is_exported(config, place.parameter)
+        ):
+            stacked = place.parameter in experts and place.expert is None
+            placed[place.parameter][place] = replace(step, stacked=stacked)
     found = {
-        name: [parts[place] for place in sorted(parts, key=lambda place: place.part)]
+        name: [parts[place] for place in sorted(parts, key=lambda p: (p.expert or 0, p.part))]
         for name, parts in placed.items()
     }
     ties = layout.ties

@@ -5,7 +5,7 @@ are equal, though the next adapter may change either. Here every parameter has v
 tied ones too. Each is a short random line read at several strides, so it takes next to no memory.
 """
 
-import copy
+import itertools
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,23 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from adapterctl.checkpoints.files import CONFIG
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape
+from adapterctl.documents import render, unpacked
 from adapterctl.errors import InputError, some
+from adapterctl.exporters.onnx import families
 from adapterctl.exporters.onnx.recipes import TYPES, Array
 from adapterctl.exporters.onnx.sources import Source
 
 _STRIDES = (61, 17, 7, 3, 1)  # All different, so that no transpose equals the original.
 _LEVELS = 1024  # On this grid, float16 adds 1 exactly.
+_MINIATURE = (2, 12, 20)  # The builder copies every expert, and never looks at their sizes.
 
 
 def build(source: Source, dtype: str) -> Any:
     kind = getattr(transformers, source.architecture)
-    config = kind.config_class.from_dict(copy.deepcopy(source.config))
+    with unpacked({CONFIG: render(source.config)}) as folder:  # A file's infinities are encoded.
+        config = kind.config_class.from_pretrained(folder)
     with no_init_weights():
         model = kind._from_config(
             config, dtype=getattr(torch, FLOAT_NAMES[dtype]), attn_implementation="eager"
@@ -32,6 +37,9 @@ def build(source: Source, dtype: str) -> Any:
     shapes, random = source.shapes, np.random.default_rng(0)
     if getattr(model, "pooler", None) and not any(n.startswith("pooler.") for n in shapes):
         model.pooler = None  # A masked language model's checkpoint has none.
+    for name, _ in list(model.base_model.named_children()):
+        if not families.is_exported(source.config, f"model.{name}."):
+            setattr(model.base_model, name, None)
     state = model.state_dict(keep_vars=True)
     if lacking := [
         name
@@ -43,8 +51,12 @@ def build(source: Source, dtype: str) -> Any:
     for path in dict.fromkeys(name.rpartition(".")[0] for name in state if name not in shapes):
         model._init_weights(model.get_submodule(path))
     wide = set(model._keep_in_fp32_modules or ())
+    singles = itertools.count(1)
     for name in (name for name in state if name in shapes):
-        values = _made_up(shapes[name], "F32" if wide & set(name.split(".")) else dtype, random)
+        shape = _MINIATURE if name in source.experts else shapes[name]
+        values = _made_up(shape, "F32" if wide & set(name.split(".")) else dtype, random)
+        if values.size == 1:  # Chance would not tell these apart.
+            values.fill(next(singles) / _LEVELS)
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, torch.nn.Parameter(torch.from_numpy(values)))
     return model.eval().requires_grad_(False)

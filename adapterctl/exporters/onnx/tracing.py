@@ -50,7 +50,9 @@ def trace(
     keys = [tensor.shape for name, tensor in inputs.items() if name.endswith((".key", ".value"))]
     if len(set(keys)) != 1:
         return made, None
-    return made, genai.for_traced(model.config, len(keys) // 2, keys[0][1], keys[0][3])
+    return made, genai.for_traced(
+        model.config.get_text_config(), len(keys) // 2, keys[0][1], keys[0][3]
+    )
 
 
 @contextmanager

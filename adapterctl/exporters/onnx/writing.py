@@ -31,7 +31,7 @@ class Merger:
     def __call__(self, recipe: Recipe) -> Iterator[Array]:
         self.retention[recipe] = Retention()
         for step, rows in self.source.pieces(recipe.parts):
-            step = gains.resolve(replace(step, dtype=recipe.dtype, stacked=False))
+            step = gains.resolve(replace(step, dtype=recipe.dtype))
             if len(step.shape) > 1:
                 yield from self._tiles(recipe, step, rows)
             else:  # To the merge, a vector is one row.
@@ -50,13 +50,14 @@ def write(merger: Merger, recipes: list[Recipe], stage: Stage, workers: Workers)
     """Workers make a weight each, and take turns to add it, so the file is hashed as it goes."""
     stored = list(offsets(recipes))
     size = sum(recipe.nbytes + recipe.padding for recipe in stored)
-    turns = [threading.Event() for _ in range(len(stored) + 1)]
+    pieces = [piece for recipe in stored for piece in _pieces(recipe)]
+    turns = [threading.Event() for _ in range(len(pieces) + 1)]
     hasher = blake3()
     for bits in {recipe.bits for recipe in stored if recipe.bits}:
         quantising.quantiser(bits)  # Imported once, not by several threads together.
 
     def add(index: int) -> None:
-        recipe = stored[index]
+        recipe, padding = pieces[index]
         try:
             if recipe.bits:
                 chunks = quantising.chunks(recipe, merger)
@@ -64,7 +65,7 @@ def write(merger: Merger, recipes: list[Recipe], stage: Stage, workers: Workers)
                 chunks = arranging.chunks(recipe, merger, stage.folder)
             first = next(chunks)  # Which is all of it, but for the very largest.
             turns[index].wait()
-            for chunk in chain([first], chunks, [np.zeros(recipe.padding, np.uint8)]):
+            for chunk in chain([first], chunks, [np.zeros(padding, np.uint8)]):
                 data = chunk.reshape(-1).view(np.uint8)
                 workers.advance(len(data))
                 hasher.update(data.data)
@@ -80,13 +81,19 @@ def write(merger: Merger, recipes: list[Recipe], stage: Stage, workers: Workers)
         finally:
             list(waiting)  # After an error, that leaves the others nothing to start on.
 
-    waiting = iter(range(len(stored)))
+    waiting = iter(range(len(pieces)))
     workers.expect(size)
     turns[0].set()
     with stage.disk.stream(stage.disk.create(stage.path(DATA), size), 0) as put:
         list(workers.map(work, range(_MOST_THREADS)))
     stage.disk.finish()
     stage.digests[DATA] = hasher.hexdigest()
+
+
+def _pieces(recipe: Recipe) -> list[tuple[Recipe, int]]:
+    """What workers can make apart, each with the padding that follows it."""
+    *most, last = [recipe] if recipe.bits else recipe.matrices()
+    return [*((each, 0) for each in most), (last, recipe.padding)]
 
 
 def retention(merger: Merger, base: Source) -> Retention:

@@ -14,7 +14,6 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
-from adapterctl.exporters.onnx.building import FAMILIES
 from tests.support import graphs
 from tests.support.conformance import Conformance
 from tests.support.files import ROOT, contents, edit_json, read_json
@@ -54,6 +53,9 @@ PECULIAR = {
 }
 
 
+DENSE = [*PECULIAR, "Ernie4_5ForCausalLM", "GemmaForCausalLM", "OlmoForCausalLM"]
+
+
 class TestConformance(Conformance):
     target = "onnx"
 
@@ -66,7 +68,7 @@ class TestConformance(Conformance):
         return adapterctl.export_onnx(adapter, output, **options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE)
 def test_each_family_gives_the_attached_logits(family, tmp_path, out):
     settings = BUILT | PECULIAR.get(family, {})
     base = Tiny("qwen2", tmp_path / "base", model_class=family, **settings)

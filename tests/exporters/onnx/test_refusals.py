@@ -1,5 +1,6 @@
 """What can't be exported is named before anything is traced."""
 
+import re
 import shutil
 
 import peft
@@ -9,6 +10,7 @@ import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import templates
+from tests.support import families
 from tests.support.files import edit_json, edit_tensors
 from tests.support.zoo import Tiny
 
@@ -19,15 +21,50 @@ def _no_tracing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"),
-    [("mixtral", "MixtralForCausalLM is a mixture"), ("llava", "joins text with images")],
+    ("name", "changes", "reason"),
+    [
+        ("mixtral", {"head_dim": 8}, "is a mixture of experts.* a multiple of 16"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "can't follow its mlp_only_layers"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "has state-space layers"),
+        ("lfm2", {"conv_bias": True}, "has conv layers.* conv_bias"),
+        (
+            "gemma4",
+            {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
+            | {"moe_intermediate_size": 8},
+            "GEGLU, only on CUDA",
+        ),
+    ],
 )
-def test_an_architecture_with_no_graph(tiny, family, reason, tmp_path, out):
-    base = tiny(family)
-    adapter = base.train(tmp_path / "adapter").folder
+def test_an_architecture_with_no_graph(name, changes, reason, tmp_path, out):
+    base = families.make(name, tmp_path / "base", **changes)
+    adapter = families.train(base, tmp_path / "adapter", experts=False).folder
     with pytest.raises(adapterctl.InputError, match=reason):
         adapterctl.export_onnx(adapter, out)
-    assert reason in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
+    assert re.search(reason, adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0])
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"target_modules": ["q_proj"]}, r"model\.vision_tower\."),
+        ({"modules_to_save": ["multi_modal_projector"]}, r"model\.multi_modal_projector\."),
+    ],
+)
+def test_an_adapter_that_trains_another_sense(options, named, tmp_path, out):
+    base = families.make("gemma3", tmp_path / "base")
+    adapter = families.train(base, tmp_path / "adapter", **options).folder
+    with pytest.raises(adapterctl.InputError, match=f"trains {named}"):
+        adapterctl.export_onnx(adapter, out)
+    assert re.search(named, adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0])
+
+
+def test_options_that_experts_cannot_take(tmp_path, out):
+    base = families.make("mixtral", tmp_path / "base", intermediate_size=40)
+    adapter = families.train(base, tmp_path / "adapter").folder
+    with pytest.raises(adapterctl.InputError) as failure:
+        adapterctl.export_onnx(adapter, out, swappable=True, quantize="int4")
+    swapping, quantising = failure.value.problems
+    assert ("without --swappable" in swapping, "multiples of 32" in quantising) == (True, True)
 
 
 def test_attention_that_changes_with_length(tmp_path, out):
