@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from adapterctl.adapters import folders as adapter_folders
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.api import inputs, references, sources
+from adapterctl.api import inputs, references, screening, sources
 from adapterctl.api.exporting import exporting
 from adapterctl.api.inquiry import Findings, Inquiry
+from adapterctl.api.screening import Form
 from adapterctl.checkpoints import files
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
-from adapterctl.checkpoints.layout import Role
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import RefusedError, UsageError, io_errors
-from adapterctl.exporters.onnx import folders, obstacles
+from adapterctl.exporters.onnx import folders, obstacles, rehearsals
 from adapterctl.exporters.onnx.quantising import BITS
-from adapterctl.merging.bases import TrainedBase, as_trained
+from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
 from adapterctl.outputs.receipts import audit, read_merge_receipt
@@ -85,17 +86,21 @@ def export_onnx(
     nothing, when the result would be wrong.
     """
     given, folder = inputs.as_list(adapters), expanded(output)
-    kind = _check_options(given, swappable, dtype, quantize)
     flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
+    form = Form(_check_options(given, swappable, dtype, quantize), BITS.get(quantize or ""), swappable)
     announce = on_step or (lambda _: None)
     obstacles.require_libraries()
     with io_errors(), Workers(threads, progress) as workers:
+        foresee = partial(screening.foresee, base, flags, form, workers, announce)
         ingredients: list[Ingredient] = []
-        if (checkpoint := _whole_model(given, base, workers)) is None:
+        if (model := _whole_model(given, base)) is None:
             ingredients, checkpoint = inputs.open_inputs(
-                given, None, initial_adapter, base, ignore_fields, workers, allow_base_mismatch
+                given, None, initial_adapter, base, ignore_fields, workers, allow_base_mismatch, foresee
             )
-        job = _plan(checkpoint, ingredients, flags, kind, quantize, swappable, workers)
+        else:
+            screening.foresee(model, flags, form, workers, announce, [])
+            checkpoint = _intact(open_checkpoint(model), workers)
+        job = _plan(checkpoint, ingredients, flags, form, workers)
         measure = _prepare_check(job, threads) if verify else None
         scheme = job.plans[0].trained.route.trained_on
         paths = [p for i in ingredients for a in (i.adapter, i.initial) if a for p in a.paths]
@@ -133,9 +138,7 @@ def _check_options(given: list[Location], swappable: bool, dtype: str, quantize:
     raise UsageError(f"The dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
 
 
-def _whole_model(
-    given: list[Location], base: Location | None, workers: Workers
-) -> Checkpoint | None:
+def _whole_model(given: list[Location], base: Location | None) -> Location | None:
     """The model to export as it is, if no adapter was given."""
 
     def is_model(location: Location) -> bool:
@@ -153,7 +156,10 @@ def _whole_model(
             if models
             else "Give an adapter, a merged folder, or a model as --base."
         )
-    model = open_checkpoint(named[0])
+    return named[0]
+
+
+def _intact(model: Checkpoint, workers: Workers) -> Checkpoint:
     if receipt := read_merge_receipt(model.folder):
         found = audit(model.folder, receipt, workers, cached=True)
         changed = [name for name in found.changed if name in receipt.shards]
@@ -162,22 +168,12 @@ def _whole_model(
 
 
 def _plan(
-    checkpoint: Checkpoint,
-    ingredients: list[Ingredient],
-    flags: Quantisation,
-    dtype: str,
-    quantize: str | None,
-    swappable: bool,
-    workers: Workers,
+    checkpoint: Checkpoint, ingredients: list[Ingredient], flags: Quantisation, form: Form, workers: Workers
 ) -> folders.Job:
-    saved_as = Role(model_class=next(iter(checkpoint.config.get("architectures") or ()), None))
     adapters = [ingredient.adapter for ingredient in ingredients]
-    trained = as_trained(checkpoint, adapters, flags, False, saved_as)
-    guessing_base = flags.trained_on is None and not trained.route.packed
-    unshared = obstacles.of_sharing(adapters, guessing_base) if swappable else []
-    found = obstacles.of_export(trained, adapters, swappable, bool(quantize))
-    folders.refuse(trained, adapters, found + unshared)
-    return folders.plan(trained, ingredients, dtype, BITS.get(quantize or ""), swappable, workers)
+    trained = screening.trained_base(checkpoint, adapters, flags)
+    folders.refuse(trained, adapters, screening.of_form(trained, adapters, flags, form))
+    return folders.plan(trained, ingredients, form.dtype, form.bits, form.swappable, workers)
 
 
 def _prepare_check(job: folders.Job, threads: int | None) -> Callable[[Path], list["Parity"]]:
@@ -230,7 +226,10 @@ def _result(
 
 
 def obstacles_to(adapter: Adapter, base: TrainedBase | None) -> list[str]:
-    return [*adapter.obstacles, *(obstacles.of_export(base, [adapter]) if base else ())]
+    if base is None:
+        return list(adapter.obstacles)
+    found = obstacles.of_export(base, [adapter]) or rehearsals.known_obstacles(base)
+    return [*adapter.obstacles, *found]
 
 
 def check(inquiry: Inquiry) -> Findings:
@@ -238,7 +237,8 @@ def check(inquiry: Inquiry) -> Findings:
     (base, flags), receipt = inquiry.base, inquiry.receipt
     dtype, quantize, swappable = (receipt.settings[k] for k in ("dtype", "quantize", "swappable"))
     ingredients = list(inquiry.ingredients())
-    job = _plan(base, ingredients, flags, _DTYPES[dtype], quantize, swappable, inquiry.workers)
+    form = Form(_DTYPES[dtype], BITS.get(quantize or ""), swappable)
+    job = _plan(base, ingredients, flags, form, inquiry.workers)
     job = replace(job, names=receipt.results.get("names", job.names))
     found = _prepare_check(job, None)(inquiry.folder)
     worst = max(found, key=lambda parity: parity.distance or 0)

@@ -1,5 +1,6 @@
 """Run exported graphs as a user would, with none of the exporter's own code."""
 
+import json
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -62,8 +63,18 @@ def generator(model, adapters=None, active=None):
 
 def genai_model(folder):
     config = onnxruntime_genai.Config(str(folder))
-    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
+    alone = {"session_options": {"intra_op_num_threads": 1}}
+    config.overlay(json.dumps({"model": {"encoder": alone, "decoder": alone}}))
     return onnxruntime_genai.Model(config)
+
+
+def transcriber(model, recording, prompt):
+    """A generator that has heard a recording, and the features that it made of it."""
+    audios = onnxruntime_genai.Audios.open(str(recording))
+    inputs = model.create_multimodal_processor()([prompt], audios=audios)
+    found = onnxruntime_genai.Generator(model, onnxruntime_genai.GeneratorParams(model))
+    found.set_inputs(inputs)
+    return found, inputs["audio_features"].as_numpy().copy()
 
 
 def genai_adapters(model):

@@ -6,32 +6,35 @@ from collections.abc import Callable
 from adapterctl import cache
 from adapterctl.documents import Json
 from adapterctl.exporters.onnx import families, templates
+from adapterctl.merging.bases import TrainedBase
+from adapterctl.parallel import Workers
 
 _KIND = "rehearsals"
 _DEPTH = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
 
 
-def known_obstacles(architecture: str, config: Json) -> list[str]:
+def known_obstacles(base: TrainedBase) -> list[str]:
     """What an earlier rehearsal found. This imports nothing heavy."""
-    return cache.get(_KIND, templates.key_of_model(architecture, config)) or []
+    return cache.get(_KIND, _key(base)) or []
 
 
-def obstacles(
-    architecture: str, config: Json, at_hand: bool, announce: Callable[[str], None]
-) -> list[str]:
-    """``at_hand``: no download is waiting, so a model that is shallow already needs no copy."""
+def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], None]) -> list[str]:
+    architecture, config = str(base.layout.architecture), base.stored.config
     copy = shallow(config)
     is_built = families.gap(architecture, families.language(config)) is None
-    if is_built or (at_hand and copy == config):
-        return []
+    is_quick = copy == config and base.stored.shards  # No download waits, and no further layer.
     # A failure is tried again: it may have been for want of memory.
-    if cache.get(_KIND, key := templates.key_of_model(architecture, config)) == []:
+    if is_built or is_quick or cache.get(_KIND, _key(base)) == []:
         return []
     announce(f"Trying a layer of {architecture}.")
     from adapterctl.exporters.onnx import trials
 
-    cache.put(_KIND, key, found := trials.obstacles(architecture, copy, config))
+    cache.put(_KIND, _key(base), found := trials.obstacles(architecture, copy, config, workers))
     return found
+
+
+def _key(base: TrainedBase) -> object:
+    return templates.key_of_model(str(base.layout.architecture), base.stored.config)
 
 
 def shallow(config: Json) -> Json:

@@ -2,11 +2,25 @@
 
 import dataclasses
 
+import onnx
 import pytest
+import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import swapping, writing
+from adapterctl.exporters.onnx import swapping, templates, windows, writing
 from tests.support.files import read_json
+from tests.support.graphs import BUILT
+from tests.support.zoo import Tiny
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """An adapter on a base with Mistral's window, whose sound export has passed."""
+    folder = tmp_path_factory.mktemp("windowed")
+    settings = BUILT | {"sliding_window": 4096, "max_position_embeddings": 8192}
+    base = Tiny("qwen2", folder / "base", model_class="MistralForCausalLM", **settings)
+    adapterctl.export_onnx(adapter := base.train(folder / "adapter").folder, folder / "out")
+    return adapter
 
 
 @pytest.fixture
@@ -73,3 +87,27 @@ def test_a_weight_that_overflows_float16_stops_every_thread(built, tmp_path, out
     with pytest.raises(adapterctl.InputError, match=r"o_proj.weight overflows.*--dtype float32"):
         adapterctl.export_onnx(adapter, out, dtype="fp16", threads=3, verify=False)
     assert list(tmp_path.iterdir()) == [adapter]
+
+
+@pytest.mark.parametrize("error", [-1, 1, 4000])
+def test_a_window_of_another_size_fails(windowed, error, tmp_path, monkeypatch):
+    def resized(*arguments):
+        template = edited(*arguments)
+        model = onnx.ModelProto.FromString((graph := template.graphs["model.onnx"]).model)
+        for attribute in (a for node in model.graph.node for a in node.attribute):
+            attribute.i += error * (attribute.name == "local_window_size")
+        graph = dataclasses.replace(graph, model=model.SerializeToString())
+        return dataclasses.replace(template, graphs={"model.onnx": graph})
+
+    edited = templates.edited
+    monkeypatch.setattr(templates, "edited", resized)
+    with pytest.raises(adapterctl.RefusedError) as failure:
+        adapterctl.export_onnx(windowed, tmp_path / "out")
+    [problem] = failure.value.problems
+    assert "past the window" in problem
+
+
+def test_an_encoders_text_outgrows_its_window():
+    config = transformers.ModernBertConfig(local_attention=128)
+    assert windows.extra_tokens(config, 24) == 64
+    assert windows.extra_tokens(transformers.BertConfig(), 24) == 0

@@ -1,6 +1,7 @@
 """The graph cache, and the mapping that fills a cached graph with weights."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import adapterctl
 from adapterctl import cache
-from adapterctl.exporters.onnx import arranging, mapping
+from adapterctl.exporters.onnx import arranging, mapping, templates
 from adapterctl.exporters.onnx.recipes import Part, Recipe
 from tests.support import graphs
 from tests.support.files import contents, edit_tensors
@@ -76,6 +77,18 @@ def test_a_damaged_cache_is_traced_again_to_the_same_bytes(trained, tmp_path, ou
             path.write_bytes(data[:-1])
     assert not adapterctl.export_onnx(trained.folder, out, verify=False, threads=3).cached
     assert contents(out) == contents(first)
+
+
+def test_the_oldest_graphs_make_way_for_new_ones(trained, tmp_path, monkeypatch, out):
+    monkeypatch.setenv("ADAPTERCTL_CACHE", str(tmp_path / "cache"))
+    cache.folder("graphs").mkdir(parents=True)
+    for age, name in enumerate(["older", "old"]):
+        with (path := cache.folder("graphs") / name).open("wb") as file:
+            file.truncate(templates.CACHE_BYTES // 2)
+        os.utime(path, (age, age))
+    adapterctl.export_onnx(trained.folder, out, verify=False)
+    assert [path.name for path in cache.folder("graphs").glob("old*")] == ["old"]
+    assert adapterctl.export_onnx(trained.folder, out, verify=False, force=True).cached
 
 
 def test_a_mapping_that_misses_the_exporters_bytes_is_never_cached(tmp_path, monkeypatch, out):

@@ -1,10 +1,14 @@
 """The families that go through torch.onnx. Each is traced once, and then comes from the cache."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
+import scipy.io.wavfile
+import torch
 import transformers
 from torch.onnx._internal.exporter import _registration
 
@@ -18,7 +22,7 @@ from tests.support.zoo import IDS, Tiny
 ONE_LAYER = {
     "gpt2": {"n_layer": 1},
     "t5": {"num_layers": 1},
-    "whisper": {},
+    "whisper": {"max_source_positions": 1500, "num_mel_bins": 80, "encoder_attention_heads": 1},
     **dict.fromkeys(("roberta", "vit"), {"num_hidden_layers": 1}),  # noqa: RUF024
 }
 
@@ -34,9 +38,18 @@ def _operators_listed_once():
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return functools.cache(
-        lambda name: Tiny(name, tmp_path_factory.mktemp(name), **ONE_LAYER[name])
-    )
+    @functools.cache
+    def make(name):
+        base = Tiny(name, tmp_path_factory.mktemp(name), **ONE_LAYER[name])
+        if name == "whisper":
+            features = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0))
+            inputs = base.family.inputs | {"input_features": features}
+            base.family = dataclasses.replace(base.family, inputs=inputs)
+            letters = {letter: index for index, letter in enumerate(["<|endoftext|>", *"abcdef"])}
+            transformers.WhisperTokenizer(letters, []).save_pretrained(base.folder)
+        return base
+
+    return make
 
 
 def classifier(base, folder, labels=3, **settings):
@@ -144,8 +157,32 @@ def test_an_encoder_decoder_is_a_pair_of_graphs(small, family, tmp_path, out):
         return np.hstack([first["logits"], rest])
 
     result = adapterctl.export_onnx(trained.folder, out)
-    assert result.graphs == ["encoder_model.onnx", "decoder_model.onnx"]
+    assert result.graphs[:2] == ["encoder_model.onnx", "decoder_model.onnx"]
     assert gap(translate(), trained.logits) < 1e-5
     result = adapterctl.export_onnx(trained.folder, out, swappable=True, force=True, verify=False)
-    assert gap(translate(*result.adapters[0].files), trained.logits) < 1e-5
+    assert gap(translate(*result.adapters[0].files[:2]), trained.logits) < 1e-5
     assert gap(translate(), base.logits(base.load())) < 1e-5
+    assert not (out / "genai_config.json").exists()  # It would run the base, whatever is active.
+
+
+def test_genai_transcribes_with_whisper(small, tmp_path, out):
+    base = small("whisper")
+    trained = base.train(tmp_path / "run")
+    adapterctl.export_onnx(trained.folder, out, verify=False)
+    model, noise = graphs.genai_model(out), np.random.default_rng(0).normal(0, 3000, 480_000)
+    scipy.io.wavfile.write(tmp_path / "noise.wav", 16_000, sound := noise.astype(np.int16))
+    generator, features = graphs.transcriber(model, tmp_path / "noise.wav", "fade")
+    extract = transformers.WhisperFeatureExtractor()
+    assert gap(features, extract(sound / 2**15, sampling_rate=16_000).input_features) < 1e-3
+    found = []
+    for _ in range(3):
+        found.append(generator.get_logits().copy())
+        generator.generate_next_token()
+    inputs = {"input_features": torch.tensor(features)}
+    inputs["decoder_input_ids"] = torch.tensor(generator.get_sequence(0)[None, :-1]).long()
+    with torch.no_grad():
+        plain = (loaded := base.load())(**inputs).logits[:, -3:]
+        wanted = peft.PeftModel.from_pretrained(loaded, trained.folder)(**inputs).logits[:, -3:]
+    assert gap(np.hstack(found), wanted) < 1e-5 < 1e-2 < gap(plain, wanted)
+    with pytest.raises(Exception, match="Got: 0 Expected: 1500"):
+        graphs.run(out, "decoder_with_past_model.onnx")
