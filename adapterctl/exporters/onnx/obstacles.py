@@ -50,7 +50,7 @@ def _of_architecture(layout: Layout, config: Json) -> str | None:
     if odd := [
         name
         for name, place in layout.places.items()
-        if (place.unsupported or place.flipped) and families.is_exported(config, place.parameter)
+        if place.unsupported and families.is_exported(config, place.parameter)
     ]:
         return f"rearranges {some(odd, 1)} on loading"
     return None

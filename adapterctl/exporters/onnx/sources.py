@@ -74,12 +74,17 @@ class Source:
         owners = {n: first.setdefault(id(steps), n) for n, steps in sorted(self.steps.items())}
         return {name: owner for name, owner in owners.items() if name != owner}
 
+    def is_flipped(self, step: Step, parameter: str) -> bool:
+        """Whether each expert is stored transposed, as Qwen3-VL's are."""
+        return step.stacked and step.shape != self.experts[parameter].shape
+
     def pieces(self, parts: Iterable[Part]) -> Iterator[tuple[Step, range]]:
         """The steps that make these parts, each with the range of its first dimension to take."""
         for part in parts:
             at = 0
             for step in self.steps[part.parameter]:
-                height = math.prod(step.shape[: 1 + step.stacked])
+                sizes = self.experts[part.parameter].shape[:2] if step.stacked else step.shape[:1]
+                height = math.prod(sizes)
                 if rows := range(max(part.start - at, 0), min(part.stop - at, height)):
                     yield step, rows
                 at += height

@@ -32,10 +32,20 @@ class Merger:
         self.retention[recipe] = Retention()
         for step, rows in self.source.pieces(recipe.parts):
             step = gains.resolve(replace(step, dtype=recipe.dtype))
-            if len(step.shape) > 1:
+            if self.source.is_flipped(step, recipe.parts[0].parameter):
+                yield self._turned(recipe, step, rows)
+            elif len(step.shape) > 1:
                 yield from self._tiles(recipe, step, rows)
             else:  # To the merge, a vector is one row.
                 yield from (v[rows.start : rows.stop] for v in self._tiles(recipe, step, range(1)))
+
+    def _turned(self, recipe: Recipe, step: Step, rows: range) -> Array:
+        """``rows`` are one expert's, and are columns in ``step``."""
+        _, height, width = step.shape
+        expert, first = divmod(rows.start, width)
+        tiles = self._tiles(recipe, step, range(expert * height, (expert + 1) * height))
+        wanted = [tile.reshape(-1, width)[:, first : first + len(rows)].copy() for tile in tiles]
+        return np.concatenate(wanted).T
 
     def _tiles(self, recipe: Recipe, step: Step, rows: range) -> Iterator[Array]:
         seed = seed_for(self._dithered, step.name) if self._dithered and step.is_updated else None

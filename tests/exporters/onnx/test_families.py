@@ -6,11 +6,12 @@ import onnxruntime_genai
 import peft
 import pytest
 import torch
+import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import arranging, recipes
 from tests.support import families, graphs
-from tests.support.files import read_json
+from tests.support.files import edit_tensors, read_json
 from tests.support.graphs import gap
 from tests.support.zoo import IDS
 
@@ -110,6 +111,27 @@ def test_experts_too_large_to_hold_give_the_same_bytes(made, name, quantize, mon
     monkeypatch.setattr(recipes, "_BAND_BYTES", 5 * 64 * 4)
     monkeypatch.setattr(arranging, "SLAB_BYTES", 10 * 64 * 4)
     assert export(tmp_path / "in parts") == whole
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_experts_that_are_stored_transposed(quantize, tmp_path, out):
+    base = families.make("qwen3_vl_moe", tmp_path / "base", moe_intermediate_size=96)
+
+    def turn(tensors):
+        for name in (name for name in tensors if name.endswith("experts.down_proj")):
+            tensors[name] = tensors[name].transpose(1, 2).contiguous()  # One each way.
+
+    edit_tensors(base.folder / "model.safetensors", turn)
+    trained = families.train(base, tmp_path / "adapter")
+    assert adapterctl.export_onnx(trained.folder, out, quantize=quantize).difference < 1e-4
+
+
+def test_an_adapter_trained_on_the_language_model_alone(made, tmp_path, out):
+    base, _ = made("qwen3_5")
+    model = base.load(model_class=transformers.AutoModelForCausalLM)
+    trained = base.train(tmp_path / "adapter", model=model, target_modules="all-linear")
+    adapterctl.export_onnx(trained.folder, out)
+    assert gap(graphs.logits(out), trained.logits) < 1e-4
 
 
 def test_a_router_that_was_trained(made, tmp_path, out):
