@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 from transformers.modeling_outputs import BaseModelOutput
 
 from adapterctl.errors import InputError
+from adapterctl.exporters.onnx import speech
 from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
 
 Tensors = dict[str, torch.Tensor]
@@ -36,7 +37,8 @@ def of(model: Any, image_size: list[int] | None) -> dict[str, Interface]:
     if not model.config.is_encoder_decoder:
         return {MODEL: _decoder(model)}
     encoder = _encoder(model, model.get_encoder(), image_size)
-    return {ENCODER: encoder, DECODER: _cross_decoder(model, encoder)}
+    first = _filling_cache(model, encoder) if speech.is_whisper(model) else encoder
+    return {ENCODER: first, DECODER: _cross_decoder(model, encoder)}
 
 
 def _ids(length: int) -> torch.Tensor:
@@ -84,7 +86,7 @@ def _flat(cache: Any, prefix: str, role: str = "") -> Tensors:
     }
 
 
-def _cache(inputs: Tensors, role: str = "") -> DynamicCache:
+def cache_of(inputs: Tensors, role: str = "") -> DynamicCache:
     """With no config, it keeps every position, and a sliding window is the mask's affair."""
     cache, index = DynamicCache(), 0
     while (key := f"past_key_values.{index}.{role}key") in inputs:
@@ -114,7 +116,7 @@ def _decoder(model: Any) -> Interface:
     past = {name: t.contiguous() for name, t in _flat(cache, "past_key_values").items()}
 
     def call(inputs: Tensors) -> Tensors:
-        cache = _cache(inputs)
+        cache = cache_of(inputs)
         output = model(**{name: inputs[name] for name in tokens}, cache=cache, use_cache=True)
         return {"logits": output.logits} | _flat(cache, "present")
 
@@ -122,6 +124,19 @@ def _decoder(model: Any) -> Interface:
     axes["attention_mask"] = _BATCHED | {1: "total_sequence_length"}
     axes |= _cache_axes(past, "past_sequence_length", "total_sequence_length")
     return Interface(call, tokens | past, axes)
+
+
+def _filling_cache(model: Any, encoder: Interface) -> Interface:
+    """The encoder, with cross-attention's keys and values. The rest of attention is dead code."""
+
+    def call(inputs: Tensors) -> Tensors:
+        outputs, cache = encoder.call(inputs), DynamicCache()
+        states = outputs["last_hidden_state"]
+        for layer in model.get_decoder().layers:
+            layer.encoder_attn(states[:, :1], key_value_states=states, cache=cache)
+        return outputs | _flat(cache, "present", "encoder.")
+
+    return replace(encoder, call=call)
 
 
 def _cross_decoder(model: Any, encoder: Interface) -> Interface:
@@ -138,7 +153,7 @@ def _cross_decoder(model: Any, encoder: Interface) -> Interface:
         axes |= dict.fromkeys(list(tokens)[1:], _BATCHED | {1: "encoder_sequence_length"})
 
     def call(inputs: Tensors) -> Tensors:
-        own, cross = _cache(inputs, "decoder."), _cache(inputs, "encoder.")
+        own, cross = cache_of(inputs, "decoder."), cache_of(inputs, "encoder.")
         whole, cache = inputs["encoder_hidden_states"], EncoderDecoderCache(own, cross)
         unseen = whole[:, cross.get_seq_length() :]
         cache.is_updated = {}
