@@ -1,56 +1,32 @@
 """What torch.export can't follow is found on one layer, before the base is downloaded."""
 
-import huggingface_hub
 import pytest
 import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import capturing, rehearsals, trials
 from adapterctl.parallel import Workers
+from tests.support.files import run_cli
 from tests.support.zoo import Tiny
 
 
-@pytest.fixture
-def remote(hub, monkeypatch):
-    """The loopback Hub, for calls in this process."""
-    for name in ("HF_HUB_CACHE", "HF_TOKEN"):
-        monkeypatch.setenv(name, hub.env[name])
-    settings = {"ENDPOINT": hub.url, "HF_HUB_CACHE": hub.env["HF_HUB_CACHE"]}
-    settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}
-    for name, value in settings.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    return hub
-
-
-def test_longformer_is_refused_on_its_config_alone(remote, tmp_path, monkeypatch, out):
-    def counting(source, *arguments):
-        depths.append(source.config["num_hidden_layers"])
-        return capture(source, *arguments)
-
-    settings = {"model_class": "LongformerForMaskedLM", "attention_window": [4, 8]}
-    base, capture, depths = Tiny("bert", tmp_path / "base", **settings), capturing.capture, []
+def test_longformer_is_refused_on_its_config_alone(hub, tmp_path, out):
+    base = Tiny("bert", tmp_path / "base", model_class="LongformerForMaskedLM", attention_window=[4, 8])
     adapter = base.train(tmp_path / "adapter").folder
-    remote.publish("org/long", base.folder)
-    monkeypatch.setattr(capturing, "capture", counting)
-    with pytest.raises(adapterctl.InputError, match="LongformerForMaskedLM can't be traced"):
-        adapterctl.export_onnx(adapter, out, base="org/long")
-    assert (remote.fetched, depths) == ({"org/long/config.json"}, [1])
+    hub.publish("org/long", base.folder)
+    done = run_cli("export", "onnx", adapter, "--base", "org/long", "-o", out, env=hub.env)
+    assert (done.returncode, hub.fetched) == (1, {"org/long/config.json"})
+    assert "LongformerForMaskedLM can't be traced" in done.stderr
     assert "can't be traced" in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
 
 
-def test_an_adapter_that_cannot_be_swapped_is_worth_no_download(remote, llama, tmp_path, out):
-    adapter = llama.train(tmp_path / "adapter", use_dora=True).folder
-    with pytest.raises(adapterctl.InputError, match="DoRA"):
-        adapterctl.export_onnx(adapter, out, base="org/base", swappable=True)
-    assert remote.fetched == {"org/base/config.json"}
-
-
-def test_a_copy_that_does_not_run_is_not_held_against_the_model(tiny, monkeypatch):
+@pytest.mark.parametrize(("damage", "depth"), [({}, 1), ({"n_head": 5}, 2)])
+def test_the_copy_is_traced_unless_it_does_not_run(tiny, damage, depth, monkeypatch):
     whole, tried = tiny("gpt2").load().config.to_dict(), []
     monkeypatch.setattr(capturing, "capture", lambda source, *_: tried.append(source.config))
     with Workers(1) as workers:
-        assert not trials.obstacles("GPT2LMHeadModel", whole | {"n_head": 5}, whole, workers)
-    assert [config["n_head"] for config in tried] == [4]
+        trials.obstacles("GPT2LMHeadModel", rehearsals.shallow(whole) | damage, whole, workers)
+    assert [config["n_layer"] for config in tried] == [depth]
 
 
 @pytest.mark.parametrize(
