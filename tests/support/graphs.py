@@ -73,8 +73,9 @@ def transcriber(model, recording, prompt):
     audios = onnxruntime_genai.Audios.open(str(recording))
     inputs = model.create_multimodal_processor()([prompt], audios=audios)
     found = onnxruntime_genai.Generator(model, onnxruntime_genai.GeneratorParams(model))
+    features = inputs["audio_features"].as_numpy().copy()
     found.set_inputs(inputs)
-    return found, inputs["audio_features"].as_numpy().copy()
+    return found, features
 
 
 def genai_adapters(model):

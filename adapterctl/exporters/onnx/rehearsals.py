@@ -39,6 +39,8 @@ def _key(base: TrainedBase) -> object:
 
 def shallow(config: Json) -> Json:
     """With as few layers as have one of each kind."""
+    if isinstance(stages := config.get("depths"), list):  # A vision model's, which all differ.
+        return config | {"depths": [1] * len(stages)}
     kinds = config.get("layer_types")
     least = 1 + max(map(kinds.index, kinds)) if kinds and isinstance(kinds, list) else 1
     depths = {k: v for k, v in config.items() if _DEPTH.fullmatch(k) and isinstance(v, int)}
@@ -48,6 +50,4 @@ def shallow(config: Json) -> Json:
             copy[key] = shallow(value)
         elif isinstance(value, list) and len(value) in depths.values() and key != "architectures":
             copy[key] = value[:least]  # A setting for each layer.
-        elif isinstance(value, list) and key == "depths":  # Of a vision model's stages.
-            copy[key] = [1] * len(value)
     return copy

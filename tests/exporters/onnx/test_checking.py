@@ -95,7 +95,8 @@ def test_a_window_of_another_size_fails(windowed, error, tmp_path, monkeypatch):
         template = edited(*arguments)
         model = onnx.ModelProto.FromString((graph := template.graphs["model.onnx"]).model)
         for attribute in (a for node in model.graph.node for a in node.attribute):
-            attribute.i += error * (attribute.name == "local_window_size")
+            if attribute.name == "local_window_size":
+                attribute.i += error
         graph = dataclasses.replace(graph, model=model.SerializeToString())
         return dataclasses.replace(template, graphs={"model.onnx": graph})
 
