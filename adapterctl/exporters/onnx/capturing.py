@@ -11,9 +11,10 @@ from adapterctl.errors import AdapterctlError, InputError
 from adapterctl.exporters.onnx import building, editing, mapping, standins
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Template
+from adapterctl.parallel import Workers
 
 
-def capture(source: Source, dtype: str) -> Template:
+def capture(source: Source, dtype: str, workers: Workers) -> Template:
     chatter = io.StringIO()  # The builder prints each layer, and torch any graph that it gives up.
     try:
         with (
@@ -23,7 +24,7 @@ def capture(source: Source, dtype: str) -> Template:
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
         ):
-            return _capture(source, dtype)
+            return _capture(source, dtype, workers)
     except (AdapterctlError, MemoryError, OSError):
         raise
     except Exception as error:  # A model's own code, and either exporter, can raise anything.
@@ -35,7 +36,7 @@ def capture(source: Source, dtype: str) -> Template:
         ) from error
 
 
-def _capture(source: Source, dtype: str) -> Template:
+def _capture(source: Source, dtype: str, workers: Workers) -> Template:
     model = standins.build(source, dtype)
     parameters = standins.values_of(model, source)
     genai: Json | None
@@ -49,7 +50,7 @@ def _capture(source: Source, dtype: str) -> Template:
 
         exporter, (made, genai) = tracing.EXPORTER, tracing.trace(model, source, parameters)
     for built, weights in made.values():
-        mapping.prove(built.graph, weights, parameters)
+        mapping.prove(built.graph, weights, parameters, workers)
         mapping.enlarge(built.graph, weights, source.shapes)
     return Template(
         exporter, {n: editing.without_weights(*each) for n, each in made.items()}, genai

@@ -93,7 +93,7 @@ def _misfits(plans: list[MergePlan], adapted: list[Source]) -> list[str]:
 
 def write(job: Job, stage: Stage, workers: Workers, announce: Callable[[str], None]) -> Written:
     source = job.stored
-    traced, cached = templates.traced(source, job.dtype, announce)
+    traced, cached = templates.traced(source, job.dtype, workers, announce)
     inputs: set[str] = set()
     for adapted in job.adapted if job.swappable else ():
         for graph in traced.graphs.values():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from adapterctl.errors import InputError
@@ -105,7 +105,8 @@ def _cache_axes(past: Tensors, before: str, after: str) -> dict[str, Axes]:
 def _decoder(model: Any) -> Interface:
     accepts = inspect.signature(model.forward).parameters
     cache = DynamicCache(config=model.config)
-    if "cache" not in accepts or not all(isinstance(layer, DynamicLayer) for layer in cache.layers):
+    kinds = (DynamicLayer, DummyLayer)  # The second reads another layer's cache.
+    if "cache" not in accepts or not all(isinstance(layer, kinds) for layer in cache.layers):
         raise InputError(
             f"{type(model).__name__} keeps a state that is no KV cache, so it has no ONNX graph.",
             hint="`adapterctl merge` writes it as a checkpoint.",

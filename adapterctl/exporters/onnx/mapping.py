@@ -12,6 +12,7 @@ from adapterctl.checkpoints.tensors import Shape
 from adapterctl.errors import RefusedError, some
 from adapterctl.exporters.onnx import arranging
 from adapterctl.exporters.onnx.recipes import TYPES, Array, Part, Recipe, dtype_of
+from adapterctl.parallel import Workers
 
 _TELLING = 8  # So many made-up values say which parameter they are from.
 
@@ -89,7 +90,12 @@ def _opening(values: Array, shift: int = 0) -> bytes:
     return (values.flat[:_TELLING].astype(np.float32) - shift).tobytes()
 
 
-def prove(graph: ir.Graph, weights: Mapping[str, Recipe], parameters: Mapping[str, Array]) -> None:
+def prove(
+    graph: ir.Graph,
+    weights: Mapping[str, Recipe],
+    parameters: Mapping[str, Array],
+    workers: Workers,
+) -> None:
     """Make each weight as an export does, and require the very bytes that the exporter has."""
 
     def tiles(recipe: Recipe) -> Iterator[Array]:
@@ -104,13 +110,13 @@ def prove(graph: ir.Graph, weights: Mapping[str, Recipe], parameters: Mapping[st
                 return False
         return at == len(codes)
 
-    wrong = []
-    for name, recipe in weights.items():
-        wanted = _values(graph.initializers[name])
+    def holds(name: str) -> bool:
+        recipe, wanted = weights[name], _values(graph.initializers[name])
         is_whole = sum(p.stop - p.start for p in recipe.parts) == (recipe.stacked or (1,))[0]
-        if not (is_whole and wanted.shape == recipe.shape and matches(recipe, wanted)):
-            wrong.append(name)
-    if wrong:
+        return is_whole and wanted.shape == recipe.shape and matches(recipe, wanted)
+
+    verdicts = zip(weights, workers.map(holds, weights), strict=True)
+    if wrong := [name for name, is_right in verdicts if not is_right]:
         raise _cannot_follow(wrong)
 
 

@@ -112,7 +112,9 @@ class Runner:
             return [{name: v[row] for name, v in outputs.items()} for row in range(len(chosen))]
         return _joined(pieces)
 
-    def _decode(self, probe: Probe, chosen: list[int], parts: list[slice], past: Arrays) -> Iterator[Rows]:
+    def _decode(
+        self, probe: Probe, chosen: list[int], parts: list[slice], past: Arrays
+    ) -> Iterator[Rows]:
         seen = probe.cached if past is probe.cache else 0
         mask = np.ones((len(chosen), seen), np.int64)
         for part in parts:
@@ -126,7 +128,9 @@ class Runner:
             past = _as_past(outputs)
             yield [row[kept == 1] for row, kept in zip(outputs["logits"], real, strict=True)]
 
-    def _translate(self, probe: Probe, chosen: list[int], parts: list[slice], graph: str) -> Iterator[Rows]:
+    def _translate(
+        self, probe: Probe, chosen: list[int], parts: list[slice], graph: str
+    ) -> Iterator[Rows]:
         inputs, past = probe.batch(chosen), self._empty_cache(graph, len(chosen))
         encoded = self._run(ENCODER, inputs)
         past |= _as_past(encoded) if graph == WITH_PAST else {}

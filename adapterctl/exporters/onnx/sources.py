@@ -20,8 +20,6 @@ from adapterctl.merging.steps import Step
 Steps = dict[str, list[Step]]
 """By parameter: one step, or several that stack. Tied parameters have the very same list."""
 
-_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
-
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -112,11 +110,6 @@ def _by_parameter(steps: Iterable[Step], layout: Layout, prefix: str, config: Js
         for name, parts in placed.items()
     }
     ties = layout.ties
-    may_tie = (
-        config.get("tie_word_embeddings", True) and {_HEAD, _TABLE} <= layout.parameters.keys()
-    )
-    if may_tie and not ties:  # A layout that was read from headers alone lists none.
-        ties = {_HEAD: _TABLE}
     for source in set(ties.values()):
         group = [source, *(alias for alias in ties if ties[alias] == source)]
         if owner := next((found[name] for name in group if name in found), None):

@@ -11,6 +11,7 @@ from adapterctl import cache
 from adapterctl.documents import Json, digest_of_file
 from adapterctl.exporters.onnx.recipes import Recipe
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.parallel import Workers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 WITH_PAST = "decoder_with_past_model.onnx"
@@ -56,14 +57,16 @@ class Edits:
     inputs: list[str] = field(default_factory=list)  # Weights that an adapter file may replace.
 
 
-def traced(source: Source, dtype: str, announce: Callable[[str], None]) -> tuple[Template, bool]:
+def traced(
+    source: Source, dtype: str, workers: Workers, announce: Callable[[str], None]
+) -> tuple[Template, bool]:
     """The model's graphs, and whether the cache had them."""
 
     def trace() -> Template:
         announce(f"Tracing {source.architecture}. This is done once, and can take a minute.")
         from adapterctl.exporters.onnx import capturing
 
-        return capturing.capture(source, dtype)
+        return capturing.capture(source, dtype, workers)
 
     return _cached(_key(source, dtype), trace)
 

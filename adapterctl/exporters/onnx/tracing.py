@@ -50,7 +50,7 @@ def trace(
         return made | {WITH_PAST: speech.with_past(*made[DECODER])}, speech.settings(model.config)
     inputs = found[MODEL].examples if MODEL in found else {}
     keys = [tensor.shape for name, tensor in inputs.items() if name.endswith((".key", ".value"))]
-    if len(set(keys)) != 1:
+    if not keys or keys[::2] != keys[1::2]:  # It takes layers that differ, but not keys and values.
         return made, None
     return made, genai.for_traced(
         model.config.get_text_config(), len(keys) // 2, keys[0][1], keys[0][3]

@@ -13,13 +13,15 @@ from adapterctl.errors import InputError
 from adapterctl.exporters.onnx import capturing, interfaces, standins
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.merging.steps import Step
+from adapterctl.parallel import Workers
 
 
 def obstacles(architecture: str, shallow: Json, whole: Json) -> list[str]:
     """Taking layers away breaks some models, and that must not be held against them."""
     config = shallow if _runs(architecture, shallow) else whole
     try:
-        capturing.capture(_source(architecture, config), "F32")
+        with Workers(1) as workers:
+            capturing.capture(_source(architecture, config), "F32", workers)
     except InputError as error:
         return error.lines
     return []
