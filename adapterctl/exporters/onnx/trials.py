@@ -20,7 +20,8 @@ def obstacles(architecture: str, shallow: Json, whole: Json, workers: Workers) -
     """Taking layers away breaks some models, and that must not be held against them."""
     config = shallow if _runs(architecture, shallow) else whole
     try:
-        capturing.capture(_source(architecture, config), "F32")
+        with Workers(1) as workers:
+            capturing.capture(_source(architecture, config), "F32", workers)
     except InputError as error:
         return error.lines
     return []
