@@ -100,7 +100,7 @@ def _ends(config: Json, files: companions.Files) -> list[int]:
     # A chat model ends its turn with the tokenizer's end token, which configs often leave out.
     turn = companions.added_tokens(files).get(companions.special_token(files, "eos_token"))
     listed = given if isinstance(given, list) else [given]
-    return [end for end in (*listed, turn) if end is not None]
+    return [end for end in (*listed, turn) if isinstance(end, int)]
 
 
 def _set(values: Json) -> Json:
