@@ -10,12 +10,17 @@ from adapterctl.merging.bases import TrainedBase
 from adapterctl.parallel import Workers
 
 _KIND = "rehearsals"
+# With torch 2.13. An export tries them all the same, since a later one may do better.
+_EXPECTED_TO_FAIL = ("funnel", "led", "longformer", "reformer", "xlnet")
 _DEPTH = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
 
 
 def known_obstacles(base: TrainedBase) -> list[str]:
-    """What an earlier rehearsal found. This imports nothing heavy."""
-    return cache.get(_KIND, _key(base)) or []
+    """What a rehearsal found, or else is expected to. This imports nothing heavy."""
+    found: list[str] | None = cache.get(_KIND, _key(base))
+    if found is None and base.stored.config.get("model_type") in _EXPECTED_TO_FAIL:
+        return [f"torch.onnx is not known to be able to trace {base.layout.architecture}."]
+    return found or []
 
 
 def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], None]) -> list[str]:

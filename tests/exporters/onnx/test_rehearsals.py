@@ -14,6 +14,7 @@ def test_longformer_is_refused_on_its_config_alone(hub, tmp_path, out):
     base = Tiny("bert", tmp_path / "base", model_class="LongformerForMaskedLM", attention_window=[4, 8])
     adapter = base.train(tmp_path / "adapter").folder
     hub.publish("org/long", base.folder)
+    assert "not known to" in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
     done = run_cli("export", "onnx", adapter, "--base", "org/long", "-o", out, env=hub.env)
     assert (done.returncode, hub.fetched) == (1, {"org/long/config.json"})
     assert "LongformerForMaskedLM can't be traced" in done.stderr
