@@ -67,6 +67,10 @@ MODELS = {
         | {"swiglu_limit": 0.5},
     ),
     "granite4": ("GraniteMoeHybridForCausalLM", _TEXT | _GRANITE),
+    "granite4_with_rope": (
+        "GraniteMoeHybridForCausalLM",
+        _TEXT | _GRANITE | {"position_embedding_type": "rope"},
+    ),
     "lfm2": ("Lfm2ForCausalLM", _TEXT | _CONV),
     "lfm2_moe": ("Lfm2MoeForCausalLM", _TEXT | _CONV | _ROUTED | {"num_dense_layers": 1}),
     "mixtral": ("MixtralForCausalLM", _TEXT | _LOCAL | {"sliding_window": 6}),

@@ -1,6 +1,7 @@
 """Edit a traced graph: add LoRA inputs, quantise, share tied weights, and point at the data."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -114,7 +115,11 @@ def _quantise(model: ir.Model, weights: dict[str, Recipe], sites: list[str], bit
     for node in [node for node in graph if node.op_type == "MoE"]:
         rows, router, first, first_bias, second, second_bias, *_ = *node.inputs, None
         up, down = (_pack(graph, weights, str(v and v.name), bits) for v in (first, second))
-        options = {"expert_weight_bits": bits, "block_size": BLOCK_SIZE, **node.attributes}
+        options: dict[str, Any] = {
+            "expert_weight_bits": bits,
+            "block_size": BLOCK_SIZE,
+            **node.attributes,
+        }
         options["accuracy_level"] = _INT8_ARITHMETIC
         operands = [rows, router, *up, first_bias, *down, second_bias]
         replace_node(node, ir.node("QMoE", operands, options, domain="com.microsoft"))

@@ -14,9 +14,10 @@ def mind(graph: ir.Graph) -> None:
     real = tape("Slice", mask, start, tape("Shape", mask, start=1), [1])  # Of the new tokens.
     real = tape("Unsqueeze", real, [2])
     count = tape("ReduceSum", real, [1])
+    padded = tape("Equal", tape("ReduceMin", real, keepdims=0), 0)
     for node in graph:
         if node.op_type == "CausalConvWithState":
-            _keep_last_real(tape, node, count)
+            _keep_last_real(tape, node, count, padded)
         elif node.op_type == "LinearAttention":
             _hold_state(tape, node, real)
     graph.extend(tape.nodes)
@@ -33,8 +34,11 @@ def _refuse_left(tape: Tape, mask: ir.Value) -> None:
     count.replace_input_with(0, tape("Gather", *operands, name="pad_on_the_right_not_the_left"))
 
 
-def _keep_last_real(tape: Tape, convolution: ir.Node, count: ir.Value) -> None:
-    """Its state would be a row's last inputs, which for a short row are padding."""
+def _keep_last_real(tape: Tape, convolution: ir.Node, count: ir.Value, padded: ir.Value) -> None:
+    """Its state is a row's last inputs, which for a short row are padding.
+
+    Picking others is slow beside one token's work, so it is done only where there is padding.
+    """
     (new, _, _, past), present, graph = (
         convolution.inputs,
         convolution.outputs[1],
@@ -44,11 +48,12 @@ def _keep_last_real(tape: Tape, convolution: ir.Node, count: ir.Value) -> None:
     assert present.shape is not None
     _, channels, width = present.shape
     assert isinstance(width, int)
-    joined = tape("Concat", past, new, axis=2)
-    # onnxruntime-genai writes the new state over the old, so nothing else may read that.
-    convolution.replace_input_with(3, tape("Slice", joined, [0], [width], [2]))
-    places = tape("Expand", tape("Add", count, list(range(width))), [1, channels, 1])
-    kept = tape("GatherElements", joined, places, axis=2)
+    pick, keep = Tape(), Tape()
+    places = pick("Expand", pick("Add", count, list(range(width))), [1, channels, 1])
+    pick("GatherElements", pick("Concat", past, new, axis=2), places, axis=2)
+    keep("Identity", present)
+    then, otherwise = pick.branch(f"{present.name}.pick"), keep.branch(f"{present.name}.keep")
+    kept = tape("If", padded, then_branch=then, else_branch=otherwise)
     kept.name, kept.type, kept.shape = present.name, present.type, present.shape
     graph.outputs[graph.outputs.index(present)] = kept
     present.name = f"{kept.name}.padded"

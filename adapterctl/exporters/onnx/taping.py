@@ -13,3 +13,9 @@ class Tape(ir.tape.Tape):
             for each in operands
         ]
         return self.op(kind, inputs, settings, name=name)
+
+    def branch(self, name: str) -> ir.Graph:
+        """The nodes as a branch of an If, which gives the last one's outputs."""
+        for index, node in enumerate(self.nodes):  # Left to itself, it would repeat outer names.
+            node.name = node.outputs[0].name = f"{name}.{index}"
+        return ir.Graph([], self.nodes[-1].outputs, nodes=self.nodes, name=name)

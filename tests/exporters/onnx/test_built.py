@@ -1,5 +1,6 @@
 """The families that go through onnxruntime-genai's builder."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -14,7 +15,8 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
-from tests.support import graphs
+from adapterctl.exporters.onnx.families import FAMILIES
+from tests.support import families, graphs
 from tests.support.conformance import Conformance
 from tests.support.files import ROOT, contents, edit_json, read_json
 from tests.support.graphs import BUILT, gap
@@ -84,6 +86,18 @@ def test_each_family_gives_the_attached_logits(family, tmp_path, out):
     assert gap(base.logits(base.load()), trained.logits) > 1e-2
     short = IDS[:, :8]  # LongRoPE rotates this in one way, and all of it in another.
     assert gap(graphs.logits(out, input_ids=short), model(short).logits.detach()) < 2e-5
+
+
+def test_no_family_goes_untested():
+    models = [(name, {}) for name in DENSE] + list(families.MODELS.values())
+    configs = (getattr(transformers, n).config_class(**copy.deepcopy(own)) for n, own in models)
+    assert {config.get_text_config().model_type for config in configs} == set(FAMILIES)
+
+
+def test_a_long_context_does_not_make_the_graph_large(tmp_path, out):
+    base = Tiny("llama", tmp_path / "base", max_position_embeddings=100_000, **BUILT)
+    adapterctl.export_onnx(base.folder, out, verify=False)
+    assert (out / "model.onnx").stat().st_size < 100_000
 
 
 def test_genai_generates_what_the_attached_adapter_does(built, trained, out):
