@@ -87,7 +87,9 @@ def export_onnx(
     """
     given, folder = inputs.as_list(adapters), expanded(output)
     flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
-    form = Form(_check_options(given, swappable, dtype, quantize), BITS.get(quantize or ""), swappable)
+    form = Form(
+        _check_options(given, swappable, dtype, quantize), BITS.get(quantize or ""), swappable
+    )
     announce = on_step or (lambda _: None)
     obstacles.require_libraries()
     with io_errors(), Workers(threads, progress) as workers:
@@ -95,7 +97,14 @@ def export_onnx(
         ingredients: list[Ingredient] = []
         if (model := _whole_model(given, base)) is None:
             ingredients, checkpoint = inputs.open_inputs(
-                given, None, initial_adapter, base, ignore_fields, workers, allow_base_mismatch, foresee
+                given,
+                None,
+                initial_adapter,
+                base,
+                ignore_fields,
+                workers,
+                allow_base_mismatch,
+                foresee,
             )
         else:
             screening.foresee(model, flags, form, workers, announce, [])
@@ -168,7 +177,11 @@ def _intact(model: Checkpoint, workers: Workers) -> Checkpoint:
 
 
 def _plan(
-    checkpoint: Checkpoint, ingredients: list[Ingredient], flags: Quantisation, form: Form, workers: Workers
+    checkpoint: Checkpoint,
+    ingredients: list[Ingredient],
+    flags: Quantisation,
+    form: Form,
+    workers: Workers,
 ) -> folders.Job:
     adapters = [ingredient.adapter for ingredient in ingredients]
     trained = screening.trained_base(checkpoint, adapters, flags)

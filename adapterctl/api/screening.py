@@ -35,7 +35,9 @@ def foresee(
         return
     [location] = named
     try:
-        found = outlines.outline(location) if isinstance(location, str) else open_checkpoint(location)
+        found = (
+            outlines.outline(location) if isinstance(location, str) else open_checkpoint(location)
+        )
         trained = trained_base(found, adapters, flags)
     except (InputError, UsageError):  # Opening it in earnest says what is wrong, or gets further.
         return

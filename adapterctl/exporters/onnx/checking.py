@@ -14,18 +14,20 @@ from adapterctl.exporters.onnx.editing import QUANTISED
 from adapterctl.exporters.onnx.expecting import Expected, Rounded, expect
 from adapterctl.exporters.onnx.folders import Job
 from adapterctl.exporters.onnx.recipes import Array
-from adapterctl.exporters.onnx.running import Arrays, Runner, read_graphs
+from adapterctl.exporters.onnx.running import PAST_THE_WINDOW, Arrays, Runner, read_graphs
 from adapterctl.runtime.loading import Reference
 
 _TOLERANCE = {"F32": 1e-3, "F16": 2e-2}
 _SHARE_OF_LARGEST = {"F32": 2e-5, "F16": 2e-2}  # The tolerance, where outputs are large.
+# A made-up cache magnifies rounding tenfold, and a wrong window moves logits by their whole size.
+_SHARE_PAST_THE_WINDOW = {"F32": 2e-3, "F16": 0.25}
 _STRENGTH_MARGIN = 0.25
 _INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their size.
 
 
 @dataclass(frozen=True, slots=True)
 class Parity:
-    difference: float  # The largest, of any output in any case.
+    difference: float  # The largest, of any output for any text, image or sound.
     strength: float | None  # The share of the adapter's effect that the graph shows.
     distance: float | None  # From the attached adapter, relative to that effect.
     problems: list[str]
@@ -72,7 +74,7 @@ def _refusing(folder: Path, graphs: list[str]) -> Iterator[None]:
 
 
 def _flat(rows: Sequence[Arrays], like: Sequence[Arrays], names: Sequence[str]) -> Array:
-    """The values of as many rows as ``like`` has, in one line, without the positions that are padding."""
+    """The values of as many rows as ``like`` has, in one line, without any padding."""
     kept = (
         np.atleast_1d(row[name])[: len(np.atleast_1d(wanted[name]))]
         for row, wanted in zip(rows, like, strict=False)
@@ -92,13 +94,16 @@ def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) 
         differences[case] = float(np.abs(gap).max())
     every = (cases[0][2], expected.rounded, expected.rounded_base)
     found, wanted, base = (_flat(rows, expected.base[: len(every[0])], names) for rows in every)
-    tolerance = max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
+    largest = float(np.abs(wanted).max())
+    allowed = dict.fromkeys(differences, max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * largest))
+    allowed[PAST_THE_WINDOW] = _SHARE_PAST_THE_WINDOW[dtype] * largest
     problems = [
         f"On {case}, its outputs are up to {difference:.3g} from the model's in PyTorch, "
-        f"and {tolerance:.3g} is allowed."
+        f"and {allowed[case]:.3g} is allowed."
         for case, difference in differences.items()
-        if not difference <= tolerance
+        if not difference <= allowed[case]
     ]
+    differences.pop(PAST_THE_WINDOW, None)  # It is no text's.
     # However small the effect is beside the tolerance, a graph without it fails here.
     strength, distance = _share(found - base, wanted - base), _size(found - wanted, wanted - base)
     if strength is not None and not abs(strength - 1) <= _STRENGTH_MARGIN:

@@ -16,7 +16,8 @@ from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL, WITH_PA
 Arrays = dict[str, Array]
 Rows = Sequence[Array]
 
-CONTINUED = 4  # Tokens.
+PAST_THE_WINDOW = "a row past the window of attention"
+CONTINUED = 4  # Its tokens.
 
 _SILENT = 4  # Its errors are raised too.
 _WHOLE = [slice(None)]
@@ -97,7 +98,7 @@ class Runner:
         if probe.cache:
             parts = [slice(CONTINUED - 1), slice(CONTINUED - 1, CONTINUED)]
             pieces = self._decode(probe, [0], parts, probe.cache)
-            yield "a row past the window of attention", [len(every)], _joined(pieces)
+            yield PAST_THE_WINDOW, [len(every)], _joined(pieces)
         if WITH_PAST in self._sessions:
             pieces = self._translate(probe, every, _STEPS, WITH_PAST)
             yield "a batch decoded from the encoder's cache", every, _joined(pieces)

@@ -10,6 +10,7 @@ from adapterctl.exporters.onnx.running import Arrays
 _NAMES = ("sliding_window", "attention_chunk_size", "window_size")
 _WIDEST, _WIDEST_IN_A_TEXT = 8192, 512
 _BEYOND, _EDGE = 4, 16  # Positions: of the cache outside the window, and with values in them.
+_WEIGHT = 1 / 128  # Of each of those values, in what attention puts out.
 
 
 def _window(config: Any, widest: int, more: int) -> int:
@@ -42,5 +43,5 @@ def made_up_cache(config: Any, graph: onnx.GraphProto, length: int) -> Arrays:
         cache[port.name] = values = np.zeros((1, heads, window + _BEYOND, size), np.float32)
         if port.name.endswith(".value"):
             edge = values[:, :, :_EDGE]
-            edge += random.standard_normal(edge.shape, np.float32) * max(window / _EDGE, 1)
+            edge += random.standard_normal(edge.shape, np.float32) * max(window * _WEIGHT, 1)
     return cache

@@ -11,7 +11,9 @@ from tests.support.zoo import Tiny
 
 
 def test_longformer_is_refused_on_its_config_alone(hub, tmp_path, out):
-    base = Tiny("bert", tmp_path / "base", model_class="LongformerForMaskedLM", attention_window=[4, 8])
+    base = Tiny(
+        "bert", tmp_path / "base", model_class="LongformerForMaskedLM", attention_window=[4, 8]
+    )
     adapter = base.train(tmp_path / "adapter").folder
     hub.publish("org/long", base.folder)
     assert "not known to" in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
@@ -36,7 +38,10 @@ def test_the_copy_is_traced_unless_it_does_not_run(tiny, damage, depth, monkeypa
         ("t5", {"num_layers": 1, "num_decoder_layers": 1}),
         ("bart", {"encoder_layers": 1, "decoder_layers": 1}),
         ("gpt2", {"n_layer": 1}),
-        ("gemma2", {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}),
+        (
+            "gemma2",
+            {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
         ("swin", {"depths": [1, 1, 1, 1], "num_heads": [3, 6, 12, 24]}),
     ],
 )
