@@ -1,7 +1,7 @@
 """The ``export onnx`` verb, and what `inspect` and `verify` say of it."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,13 +16,13 @@ from adapterctl.checkpoints import files
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
-from adapterctl.errors import RefusedError, UsageError, io_errors
+from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
 from adapterctl.exporters.onnx import folders, obstacles, rehearsals
 from adapterctl.exporters.onnx.quantising import BITS
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import audit, read_merge_receipt
+from adapterctl.outputs.receipts import RECEIPT, audit, parse_record, read_merge_receipt
 from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 
@@ -58,6 +58,16 @@ class OnnxExport:
     verified: bool
     difference: float | None  # The largest between an output and PyTorch's.
     notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Recorded:
+    """What `check` needs of a receipt."""
+
+    dtype: Literal["float32", "float16"]
+    quantize: Literal["int8", "int4"] | None
+    swappable: bool
+    names: list[str] = field(default_factory=list)
 
 
 def export_onnx(
@@ -247,12 +257,14 @@ def obstacles_to(adapter: Adapter, base: TrainedBase | None) -> list[str]:
 
 def check(inquiry: Inquiry) -> Findings:
     obstacles.require_libraries()
-    (base, flags), receipt = inquiry.base, inquiry.receipt
-    dtype, quantize, swappable = (receipt.settings[k] for k in ("dtype", "quantize", "swappable"))
-    ingredients = list(inquiry.ingredients())
-    form = Form(_DTYPES[dtype], BITS.get(quantize or ""), swappable)
+    receipt, where = inquiry.receipt, str(inquiry.folder / RECEIPT)
+    recorded = parse_record(receipt.settings | receipt.results, _Recorded, where)
+    (base, flags), ingredients = inquiry.base, list(inquiry.ingredients())
+    if recorded.swappable and len(recorded.names) != len(ingredients):
+        raise InputError(f"{where} is damaged.", ["names: There should be one for each adapter."])
+    form = Form(_DTYPES[recorded.dtype], BITS.get(recorded.quantize or ""), recorded.swappable)
     job = _plan(base, ingredients, flags, form, inquiry.workers)
-    job = replace(job, names=receipt.results.get("names", job.names))
+    job = replace(job, names=recorded.names) if recorded.swappable else job
     found = _prepare_check(job, None)(inquiry.folder)
     worst = max(found, key=lambda parity: parity.distance or 0)
     return Findings(worst.strength, worst.distance, problems=_problems(job, found))

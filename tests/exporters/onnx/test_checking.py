@@ -1,6 +1,7 @@
 """Break the export in the ways that exports break, and see that nothing is published."""
 
 import dataclasses
+import itertools
 
 import onnx
 import pytest
@@ -8,7 +9,7 @@ import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import swapping, templates, windows, writing
-from tests.support.files import read_json
+from tests.support.files import edit_json, read_json
 from tests.support.graphs import BUILT
 from tests.support.zoo import Tiny
 
@@ -112,3 +113,16 @@ def test_an_encoders_text_outgrows_its_window():
     config = transformers.ModernBertConfig(local_attention=128)
     assert windows.extra_tokens(config, 24) == 64
     assert windows.extra_tokens(transformers.BertConfig(), 24) == 0
+
+
+def test_a_damaged_receipt_is_named(trained, out):
+    adapterctl.export_onnx(trained.folder, out, swappable=True, verify=False)
+    sound = read_json(path := out / ".adapterctl/receipt.json")
+    fields = {"settings": ("dtype", "quantize", "swappable"), "results": ("names",)}
+    for section, names in fields.items():
+        for name, value in itertools.product(names, ("int3", [], ["a", "b"], [1], {"a": 1}, -7)):
+            edit_json(path, **sound | {section: sound[section] | {name: value}})
+            with pytest.raises(
+                adapterctl.InputError, match=rf"(?s)receipt.json is damaged.*{name}"
+            ):
+                adapterctl.verify(out)
