@@ -1,7 +1,7 @@
 """The ``export onnx`` verb, and what `inspect` and `verify` say of it."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,13 +16,13 @@ from adapterctl.checkpoints import files
 from adapterctl.checkpoints.bitsandbytes import Kind
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
-from adapterctl.errors import RefusedError, UsageError, io_errors
+from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
 from adapterctl.exporters.onnx import folders, obstacles, rehearsals
 from adapterctl.exporters.onnx.quantising import BITS
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.outputs.receipts import audit, read_merge_receipt
+from adapterctl.outputs.receipts import RECEIPT, audit, parse_record, read_merge_receipt
 from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 
@@ -60,6 +60,16 @@ class OnnxExport:
     notes: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class _Recorded:
+    """What `check` needs of a receipt."""
+
+    dtype: Literal["float32", "float16"]
+    quantize: Literal["int8", "int4"] | None
+    swappable: bool
+    names: list[str] = field(default_factory=list)
+
+
 def export_onnx(
     adapters: Location | Sequence[Location] | None,
     output: Location,
@@ -87,7 +97,9 @@ def export_onnx(
     """
     given, folder = inputs.as_list(adapters), expanded(output)
     flags = Quantisation(None, False, trained_on, None, block_size, double_quant)
-    form = Form(_check_options(given, swappable, dtype, quantize), BITS.get(quantize or ""), swappable)
+    form = Form(
+        _check_options(given, swappable, dtype, quantize), BITS.get(quantize or ""), swappable
+    )
     announce = on_step or (lambda _: None)
     obstacles.require_libraries()
     with io_errors(), Workers(threads, progress) as workers:
@@ -95,7 +107,14 @@ def export_onnx(
         ingredients: list[Ingredient] = []
         if (model := _whole_model(given, base)) is None:
             ingredients, checkpoint = inputs.open_inputs(
-                given, None, initial_adapter, base, ignore_fields, workers, allow_base_mismatch, foresee
+                given,
+                None,
+                initial_adapter,
+                base,
+                ignore_fields,
+                workers,
+                allow_base_mismatch,
+                foresee,
             )
         else:
             screening.foresee(model, flags, form, workers, announce, [])
@@ -168,7 +187,11 @@ def _intact(model: Checkpoint, workers: Workers) -> Checkpoint:
 
 
 def _plan(
-    checkpoint: Checkpoint, ingredients: list[Ingredient], flags: Quantisation, form: Form, workers: Workers
+    checkpoint: Checkpoint,
+    ingredients: list[Ingredient],
+    flags: Quantisation,
+    form: Form,
+    workers: Workers,
 ) -> folders.Job:
     adapters = [ingredient.adapter for ingredient in ingredients]
     trained = screening.trained_base(checkpoint, adapters, flags)
@@ -234,12 +257,14 @@ def obstacles_to(adapter: Adapter, base: TrainedBase | None) -> list[str]:
 
 def check(inquiry: Inquiry) -> Findings:
     obstacles.require_libraries()
-    (base, flags), receipt = inquiry.base, inquiry.receipt
-    dtype, quantize, swappable = (receipt.settings[k] for k in ("dtype", "quantize", "swappable"))
-    ingredients = list(inquiry.ingredients())
-    form = Form(_DTYPES[dtype], BITS.get(quantize or ""), swappable)
+    receipt, where = inquiry.receipt, str(inquiry.folder / RECEIPT)
+    recorded = parse_record(receipt.settings | receipt.results, _Recorded, where)
+    (base, flags), ingredients = inquiry.base, list(inquiry.ingredients())
+    if recorded.swappable and len(recorded.names) != len(ingredients):
+        raise InputError(f"{where} is damaged.", ["names: There should be one for each adapter."])
+    form = Form(_DTYPES[recorded.dtype], BITS.get(recorded.quantize or ""), recorded.swappable)
     job = _plan(base, ingredients, flags, form, inquiry.workers)
-    job = replace(job, names=receipt.results.get("names", job.names))
+    job = replace(job, names=recorded.names) if recorded.swappable else job
     found = _prepare_check(job, None)(inquiry.folder)
     worst = max(found, key=lambda parity: parity.distance or 0)
     return Findings(worst.strength, worst.distance, problems=_problems(job, found))
