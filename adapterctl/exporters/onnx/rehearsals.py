@@ -27,19 +27,29 @@ def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], Non
     architecture, config = str(base.layout.architecture), base.stored.config
     copy = shallow(config)
     is_built = families.gap(architecture, families.language(config)) is None
-    is_quick = copy == config and base.stored.shards  # No download waits, and no further layer.
+    # With no download to save, a model of two layers may as well fail in its own trace.
+    is_quick = base.stored.shards and _depth(config) <= 2 * _depth(copy)
     # A failure is tried again: it may have been for want of memory.
     if is_built or is_quick or cache.get(_KIND, _key(base)) == []:
         return []
     announce(f"Trying a layer of {architecture}.")
-    from adapterctl.exporters.onnx import trials
+    from adapterctl.exporters.onnx import rehearsing
 
-    cache.put(_KIND, _key(base), found := trials.obstacles(architecture, copy, config, workers))
+    cache.put(_KIND, _key(base), found := rehearsing.obstacles(architecture, copy, config, workers))
     return found
 
 
 def _key(base: TrainedBase) -> object:
     return templates.key_of_model(str(base.layout.architecture), base.stored.config)
+
+
+def _depth(config: Json) -> int:
+    stages = config.get("depths")
+    return sum(stages if isinstance(stages, list) else _depths(families.language(config)).values())
+
+
+def _depths(config: Json) -> dict[str, int]:
+    return {k: v for k, v in config.items() if _DEPTH.fullmatch(k) and isinstance(v, int)}
 
 
 def shallow(config: Json) -> Json:
@@ -48,7 +58,7 @@ def shallow(config: Json) -> Json:
         return config | {"depths": [1] * len(stages)}
     kinds = config.get("layer_types")
     least = 1 + max(map(kinds.index, kinds)) if kinds and isinstance(kinds, list) else 1
-    depths = {k: v for k, v in config.items() if _DEPTH.fullmatch(k) and isinstance(v, int)}
+    depths = _depths(config)
     copy = config | {key: min(depth, least) for key, depth in depths.items()}
     for key, value in config.items():
         if isinstance(value, dict) and "model_type" in value:

@@ -121,7 +121,7 @@ def test_a_table_that_no_checkpoint_holds_is_worked_out(tmp_path):
     loaded, name = base.load(), "model.encoder.embed_positions.weight"
     shapes = {n: t.shape for n, t in loaded.state_dict().items() if "embed_positions" not in n}
     config = loaded.config.to_dict()
-    source = SimpleNamespace(architecture="MarianMTModel", config=config, shapes=shapes)
+    source = SimpleNamespace(architecture="MarianMTModel", config=config, shapes=shapes, experts={})
     assert standins.build(source, "F32").get_parameter(name).equal(loaded.get_parameter(name))
 
 
@@ -173,7 +173,8 @@ def test_genai_transcribes_with_whisper(small, tmp_path, out):
     scipy.io.wavfile.write(tmp_path / "noise.wav", 16_000, sound := noise.astype(np.int16))
     generator, features = graphs.transcriber(model, tmp_path / "noise.wav", "fade")
     extract = transformers.WhisperFeatureExtractor()
-    assert gap(features, extract(sound / 2**15, sampling_rate=16_000).input_features) < 1e-3
+    usual = extract(sound / 2**15, sampling_rate=16_000).input_features
+    assert gap(features[..., 2:-2], usual[..., 2:-2]) < 1e-3  # It pads the ends in another way.
     found = []
     for _ in range(3):
         found.append(generator.get_logits().copy())
