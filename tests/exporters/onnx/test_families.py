@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import arranging, recipes
+from adapterctl.exporters.onnx import arranging, recipes, rehearsals
 from tests.support import families, graphs
 from tests.support.files import edit_tensors, read_json
 from tests.support.graphs import gap
@@ -161,8 +161,9 @@ def test_a_merged_folder_gives_its_language_model(made, tmp_path, out):
     assert gap(graphs.logits(out), trained.logits) < 1e-4
 
 
-def test_a_language_model_that_the_builder_lacks_is_traced(tmp_path, out):
+def test_a_language_model_that_the_builder_lacks_is_traced(monkeypatch, tmp_path, out):
     """Gemma 4's small sizes, whose layers have embeddings of their own and share their caches."""
+    monkeypatch.setattr(rehearsals, "obstacles", lambda *_: [])  # One trace is slow enough.
     changes = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 72}
     changes |= {"num_hidden_layers": 3, "num_kv_shared_layers": 1}
     changes["layer_types"] = ["sliding_attention", "full_attention", "full_attention"]

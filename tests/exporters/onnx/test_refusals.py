@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import templates
+from adapterctl.exporters.onnx import rehearsals, templates
 from tests.support import families
 from tests.support.files import edit_json, edit_tensors
 from tests.support.zoo import Tiny
@@ -18,6 +18,7 @@ from tests.support.zoo import Tiny
 @pytest.fixture(autouse=True)
 def _no_tracing(monkeypatch):
     monkeypatch.setattr(templates, "traced", lambda *_: pytest.fail("It went on to trace."))
+    monkeypatch.setattr(rehearsals, "obstacles", lambda *_: [])  # It has tests of its own.
 
 
 @pytest.mark.parametrize(
