@@ -1,5 +1,6 @@
 """Run exported graphs as a user would, with none of the exporter's own code."""
 
+import json
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -35,7 +36,8 @@ def run(folder, graph="model.onnx", adapter=None, **given):
             feed[port.name] = np.asarray((defaults | given)[port.name])
         else:
             kind = np.float16 if "16" in port.type else np.float32
-            feed[port.name] = np.zeros((len(ids), port.shape[1], 0, port.shape[3]), kind)
+            sizes = (size if isinstance(size, int) else 0 for size in port.shape[1:])
+            feed[port.name] = np.zeros((len(ids), *sizes), kind)
     names = [port.name for port in opened.get_outputs()]
     return dict(zip(names, opened.run(None, feed, options), strict=True))
 
@@ -61,8 +63,19 @@ def generator(model, adapters=None, active=None):
 
 def genai_model(folder):
     config = onnxruntime_genai.Config(str(folder))
-    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
+    alone = {"session_options": {"intra_op_num_threads": 1}}
+    config.overlay(json.dumps({"model": {"encoder": alone, "decoder": alone}}))
     return onnxruntime_genai.Model(config)
+
+
+def transcriber(model, recording, prompt):
+    """A generator that has heard a recording, and the features that it made of it."""
+    audios = onnxruntime_genai.Audios.open(str(recording))
+    inputs = model.create_multimodal_processor()([prompt], audios=audios)
+    found = onnxruntime_genai.Generator(model, onnxruntime_genai.GeneratorParams(model))
+    features = inputs["audio_features"].as_numpy().copy()
+    found.set_inputs(inputs)
+    return found, features
 
 
 def genai_adapters(model):

@@ -14,18 +14,20 @@ from adapterctl.exporters.onnx.editing import QUANTISED
 from adapterctl.exporters.onnx.expecting import Expected, Rounded, expect
 from adapterctl.exporters.onnx.folders import Job
 from adapterctl.exporters.onnx.recipes import Array
-from adapterctl.exporters.onnx.running import Arrays, Runner, read_graphs
+from adapterctl.exporters.onnx.running import PAST_THE_WINDOW, Arrays, Runner, read_graphs
 from adapterctl.runtime.loading import Reference
 
 _TOLERANCE = {"F32": 1e-3, "F16": 2e-2}
 _SHARE_OF_LARGEST = {"F32": 2e-5, "F16": 2e-2}  # The tolerance, where outputs are large.
+# A made-up cache magnifies rounding tenfold, and a wrong window moves logits by their whole size.
+_SHARE_PAST_THE_WINDOW = {"F32": 2e-3, "F16": 0.25}
 _STRENGTH_MARGIN = 0.25
 _INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their size.
 
 
 @dataclass(frozen=True, slots=True)
 class Parity:
-    difference: float  # The largest, of any output in any case.
+    difference: float  # The largest, of any output for any text, image or sound.
     strength: float | None  # The share of the adapter's effect that the graph shows.
     distance: float | None  # From the attached adapter, relative to that effect.
     problems: list[str]
@@ -43,7 +45,7 @@ def check(folder: Path, job: Job, references: Sequence[Reference], threads: int)
     )
     rounded = None
     if job.bits:
-        rounded = Rounded(quantised.split(), job.bits, job.dtype, job.base, job.stored)
+        rounded = Rounded(sorted(set(quantised.split())), job.bits, job.dtype, job.base, job.stored)
     padding = job.stored.config.get("pad_token_id")
     # Each model is gone before the next is loaded, and the last before ONNX Runtime's.
     expected = [expect(reference, first.graph, padding, rounded) for reference in references]
@@ -72,10 +74,10 @@ def _refusing(folder: Path, graphs: list[str]) -> Iterator[None]:
 
 
 def _flat(rows: Sequence[Arrays], like: Sequence[Arrays], names: Sequence[str]) -> Array:
-    """Their values in one line, without the positions that are padding."""
+    """The values of as many rows as ``like`` has, in one line, without any padding."""
     kept = (
         np.atleast_1d(row[name])[: len(np.atleast_1d(wanted[name]))]
-        for row, wanted in zip(rows, like, strict=True)
+        for row, wanted in zip(rows, like, strict=False)
         for name in names
     )
     return np.concatenate([values.ravel() for values in kept], dtype=np.float64)
@@ -91,14 +93,17 @@ def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) 
         gap = _flat(outputs, rows, names) - _flat(rows, rows, names)
         differences[case] = float(np.abs(gap).max())
     every = (cases[0][2], expected.rounded, expected.rounded_base)
-    found, wanted, base = (_flat(rows, expected.base, names) for rows in every)
-    tolerance = max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * float(np.abs(wanted).max()))
+    found, wanted, base = (_flat(rows, expected.base[: len(every[0])], names) for rows in every)
+    largest = float(np.abs(wanted).max())
+    allowed = dict.fromkeys(differences, max(_TOLERANCE[dtype], _SHARE_OF_LARGEST[dtype] * largest))
+    allowed[PAST_THE_WINDOW] = _SHARE_PAST_THE_WINDOW[dtype] * largest
     problems = [
         f"On {case}, its outputs are up to {difference:.3g} from the model's in PyTorch, "
-        f"and {tolerance:.3g} is allowed."
+        f"and {allowed[case]:.3g} is allowed."
         for case, difference in differences.items()
-        if not difference <= tolerance
+        if not difference <= allowed[case]
     ]
+    differences.pop(PAST_THE_WINDOW, None)  # It is no text's.
     # However small the effect is beside the tolerance, a graph without it fails here.
     strength, distance = _share(found - base, wanted - base), _size(found - wanted, wanted - base)
     if strength is not None and not abs(strength - 1) <= _STRENGTH_MARGIN:
@@ -111,7 +116,7 @@ def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: 
     runner.activate(adapter)
     *_, outputs = next(runner.cases(expected.probe))
     every = (outputs, expected.base, expected.attached, expected.rounded_base, expected.rounded)
-    lines = [_flat(rows, expected.base, list(outputs[0])) for rows in every]
+    lines = [_flat(rows, expected.base[: len(outputs)], list(outputs[0])) for rows in every]
     if expected.generates:  # Much of the noise moves all of a position's logits, and so no token.
         tables = (line.reshape(-1, outputs[0]["logits"].shape[-1]) for line in lines)
         lines = [(table - table.mean(1, keepdims=True)).ravel() for table in tables]

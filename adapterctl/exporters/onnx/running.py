@@ -11,14 +11,18 @@ import onnxruntime
 
 from adapterctl.exporters.onnx.recipes import Array
 from adapterctl.exporters.onnx.swapping import file_name
-from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
+from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL, WITH_PAST
 
 Arrays = dict[str, Array]
 Rows = Sequence[Array]
 
+PAST_THE_WINDOW = "a row past the window of attention"
+CONTINUED = 4  # Its tokens.
+
 _SILENT = 4  # Its errors are raised too.
 _WHOLE = [slice(None)]
-_CACHE = "past_key_values"
+_STEPS = [slice(-2), slice(-2, -1), slice(-1, None)]
+_CACHE = "past"  # past_key_values.N.key, and a hybrid's past.N.conv and past.N.recurrent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,11 @@ class Probe:
     inputs: dict[str, Rows]
     targets: Rows
     padding: int
+    cache: Arrays  # Longer than the model's window, if it has one. The first row follows it.
+
+    @property
+    def cached(self) -> int:
+        return int(next(iter(self.cache.values())).shape[2])
 
     def batch(self, chosen: Sequence[int], part: slice = slice(None), left: bool = False) -> Arrays:
         found = {}
@@ -42,7 +51,7 @@ class Probe:
 
 
 def read_graphs(folder: Path) -> dict[str, onnx.ModelProto]:
-    names = [MODEL] if (folder / MODEL).exists() else [ENCODER, DECODER]
+    names = [name for name in (MODEL, ENCODER, DECODER, WITH_PAST) if (folder / name).exists()]
     return {name: onnx.load(folder / name, load_external_data=False) for name in names}
 
 
@@ -62,6 +71,9 @@ class Runner:
             for attribute in (a for node in model.graph.node for a in node.attribute):
                 if exact and attribute.name == "accuracy_level":
                     attribute.i = 1
+            if exact and any(node.op_type == "QMoE" for node in model.graph.node):
+                # Once packed, 8-bit experts round their inputs at every level.
+                settings.add_session_config_entry("session.disable_prepacking", "1")
             self._sessions[name] = onnxruntime.InferenceSession(
                 model.SerializeToString(), settings, ["CPUExecutionProvider"]
             )
@@ -79,24 +91,33 @@ class Runner:
         every = list(range(len(next(iter(probe.inputs.values())))))
         ways = {"a padded batch": (every, _WHOLE), "one row": (every[1:2], _WHOLE)}
         if self._cached_by(DECODER if DECODER in self._sessions else MODEL):
-            steps = [slice(-2), slice(-2, -1), slice(-1, None)]
-            ways["a batch decoded from the cache"] = (every, steps)
+            ways["a batch decoded from the cache"] = (every, _STEPS)
             ways["a row continued from the cache"] = (every[2:], [slice(1), slice(1, None)])
         for way, (chosen, parts) in ways.items():
             yield way, chosen, self._respond(probe, chosen, parts)
+        if probe.cache:
+            parts = [slice(CONTINUED - 1), slice(CONTINUED - 1, CONTINUED)]
+            pieces = self._decode(probe, [0], parts, probe.cache)
+            yield PAST_THE_WINDOW, [len(every)], _joined(pieces)
+        if WITH_PAST in self._sessions:
+            pieces = self._translate(probe, every, _STEPS, WITH_PAST)
+            yield "a batch decoded from the encoder's cache", every, _joined(pieces)
 
     def _respond(self, probe: Probe, chosen: list[int], parts: list[slice]) -> list[Arrays]:
         if DECODER in self._sessions:
-            pieces = self._translate(probe, chosen, parts)
+            pieces = self._translate(probe, chosen, parts, DECODER)
         elif self._cached_by(MODEL):
-            pieces = self._decode(probe, chosen, parts)
+            pieces = self._decode(probe, chosen, parts, self._empty_cache(MODEL, len(chosen)))
         else:
             outputs = self._run(MODEL, probe.batch(chosen))
             return [{name: v[row] for name, v in outputs.items()} for row in range(len(chosen))]
-        return [{"logits": np.concatenate(row)} for row in zip(*pieces, strict=True)]
+        return _joined(pieces)
 
-    def _decode(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
-        past, mask = self._empty_cache(MODEL, len(chosen)), np.zeros((len(chosen), 0), np.int64)
+    def _decode(
+        self, probe: Probe, chosen: list[int], parts: list[slice], past: Arrays
+    ) -> Iterator[Rows]:
+        seen = probe.cached if past is probe.cache else 0
+        mask = np.ones((len(chosen), seen), np.int64)
         for part in parts:
             new = probe.batch(chosen, part, self._pads_left)
             real = new["attention_mask"]
@@ -108,13 +129,17 @@ class Runner:
             past = _as_past(outputs)
             yield [row[kept == 1] for row, kept in zip(outputs["logits"], real, strict=True)]
 
-    def _translate(self, probe: Probe, chosen: list[int], parts: list[slice]) -> Iterator[Rows]:
-        inputs, past = probe.batch(chosen), self._empty_cache(DECODER, len(chosen))
-        context = {"encoder_hidden_states": self._run(ENCODER, inputs)["last_hidden_state"]}
+    def _translate(
+        self, probe: Probe, chosen: list[int], parts: list[slice], graph: str
+    ) -> Iterator[Rows]:
+        inputs, past = probe.batch(chosen), self._empty_cache(graph, len(chosen))
+        encoded = self._run(ENCODER, inputs)
+        past |= _as_past(encoded) if graph == WITH_PAST else {}
+        context = {"encoder_hidden_states": encoded["last_hidden_state"]}
         context |= {f"encoder_{name}": values for name, values in inputs.items()}
         for part in parts:
             tokens = np.stack([probe.targets[index][part] for index in chosen])
-            past = _as_past(outputs := self._run(DECODER, context | past | {"input_ids": tokens}))
+            past |= _as_past(outputs := self._run(graph, context | past | {"input_ids": tokens}))
             yield list(outputs["logits"])
 
     def _cached_by(self, graph: str) -> list[Any]:
@@ -122,7 +147,8 @@ class Runner:
 
     def _empty_cache(self, graph: str, batch: int) -> Arrays:
         return {
-            p.name: np.zeros((batch, p.shape[1], 0, p.shape[3])) for p in self._cached_by(graph)
+            p.name: np.zeros((batch, *(n if isinstance(n, int) else 0 for n in p.shape[1:])))
+            for p in self._cached_by(graph)
         }
 
     def _run(self, graph: str, offered: Arrays) -> Arrays:
@@ -132,10 +158,15 @@ class Runner:
         return dict(zip((port.name for port in session.get_outputs()), outputs, strict=True))
 
 
+def _joined(pieces: Iterator[Rows]) -> list[Arrays]:
+    return [{"logits": np.concatenate(row)} for row in zip(*pieces, strict=True)]
+
+
 def _as_type(values: Array, kind: str) -> Array:
     types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
     return np.ascontiguousarray(values, types.get(kind, np.int64))
 
 
 def _as_past(outputs: Arrays) -> Arrays:
-    return {name.replace("present", _CACHE): values for name, values in outputs.items()}
+    pasts = (_CACHE, f"{_CACHE}_key_values")
+    return {name.replace("present", past): v for name, v in outputs.items() for past in pasts}

@@ -1,5 +1,6 @@
 """Graphs without their weights, and the cache that keeps them."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache as once
@@ -10,8 +11,12 @@ from adapterctl import cache
 from adapterctl.documents import Json, digest_of_file
 from adapterctl.exporters.onnx.recipes import Recipe
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.parallel import Workers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
+WITH_PAST = "decoder_with_past_model.onnx"
+
+CACHE_BYTES = 1 << 30
 
 _KIND = "graphs"
 _LIBRARIES = (
@@ -52,14 +57,16 @@ class Edits:
     inputs: list[str] = field(default_factory=list)  # Weights that an adapter file may replace.
 
 
-def traced(source: Source, dtype: str, announce: Callable[[str], None]) -> tuple[Template, bool]:
+def traced(
+    source: Source, dtype: str, workers: Workers, announce: Callable[[str], None]
+) -> tuple[Template, bool]:
     """The model's graphs, and whether the cache had them."""
 
     def trace() -> Template:
         announce(f"Tracing {source.architecture}. This is done once, and can take a minute.")
         from adapterctl.exporters.onnx import capturing
 
-        return capturing.capture(source, dtype)
+        return capturing.capture(source, dtype, workers)
 
     return _cached(_key(source, dtype), trace)
 
@@ -75,9 +82,14 @@ def edited(template: Template, source: Source, dtype: str, edits: Edits) -> Temp
     return _cached([_key(source, dtype), asdict(edits)], edit)[0]
 
 
+def key_of_model(architecture: str, config: Json) -> list[object]:
+    settings = {k: v for k, v in sorted(config.items()) if k not in _NOT_IN_A_GRAPH}
+    return [_software(), architecture, settings]
+
+
 def _key(source: Source, dtype: str) -> list[object]:
-    config = {k: v for k, v in sorted(source.config.items()) if k not in _NOT_IN_A_GRAPH}
-    return [_software(), source.architecture, config, source.shapes, source.image_size, dtype]
+    model = key_of_model(source.architecture, source.config)
+    return [*model, source.shapes, source.image_size, dtype]
 
 
 @once
@@ -94,7 +106,18 @@ def _cached(key: object, make: Callable[[], Template]) -> tuple[Template, bool]:
     for graph in known["graphs"].values():
         graph["model"] = cache.put_bytes(_KIND, graph["model"])
     cache.put(_KIND, key, known)
+    _evict()
     return template, False
+
+
+def _evict() -> None:
+    """Remove the oldest files, down to `CACHE_BYTES`. An entry that loses one is made again."""
+    with contextlib.suppress(OSError):  # Another export may be removing them too.
+        files = [(path.stat(), path) for path in cache.folder(_KIND).iterdir()]
+        total = 0
+        for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            if (total := total + stat.st_size) > CACHE_BYTES:
+                path.unlink()
 
 
 def _restore(known: Json) -> Template | None:

@@ -1,0 +1,68 @@
+"""Trace a model one layer deep, to learn in seconds, and with no weights, whether it can be."""
+
+import re
+from collections.abc import Callable
+
+from adapterctl import cache
+from adapterctl.documents import Json
+from adapterctl.exporters.onnx import families, templates
+from adapterctl.merging.bases import TrainedBase
+from adapterctl.parallel import Workers
+
+_KIND = "rehearsals"
+# With torch 2.13. An export tries them all the same, since a later one may do better.
+_EXPECTED_TO_FAIL = ("funnel", "led", "longformer", "reformer", "xlnet")
+_DEPTH = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
+
+
+def known_obstacles(base: TrainedBase) -> list[str]:
+    """What a rehearsal found, or else is expected to. This imports nothing heavy."""
+    found: list[str] | None = cache.get(_KIND, _key(base))
+    if found is None and base.stored.config.get("model_type") in _EXPECTED_TO_FAIL:
+        return [f"torch.onnx is not known to be able to trace {base.layout.architecture}."]
+    return found or []
+
+
+def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], None]) -> list[str]:
+    architecture, config = str(base.layout.architecture), base.stored.config
+    copy = shallow(config)
+    is_built = families.gap(architecture, families.language(config)) is None
+    # With no download to save, a model of two layers may as well fail in its own trace.
+    is_quick = base.stored.shards and _depth(config) <= 2 * _depth(copy)
+    # A failure is tried again: it may have been for want of memory.
+    if is_built or is_quick or cache.get(_KIND, _key(base)) == []:
+        return []
+    announce(f"Trying a layer of {architecture}.")
+    from adapterctl.exporters.onnx import rehearsing
+
+    cache.put(_KIND, _key(base), found := rehearsing.obstacles(architecture, copy, config, workers))
+    return found
+
+
+def _key(base: TrainedBase) -> object:
+    return templates.key_of_model(str(base.layout.architecture), base.stored.config)
+
+
+def _depth(config: Json) -> int:
+    stages = config.get("depths")
+    return sum(stages if isinstance(stages, list) else _depths(families.language(config)).values())
+
+
+def _depths(config: Json) -> dict[str, int]:
+    return {k: v for k, v in config.items() if _DEPTH.fullmatch(k) and isinstance(v, int)}
+
+
+def shallow(config: Json) -> Json:
+    """With as few layers as have one of each kind."""
+    if isinstance(stages := config.get("depths"), list):  # A vision model's, which all differ.
+        return config | {"depths": [1] * len(stages)}
+    kinds = config.get("layer_types")
+    least = 1 + max(map(kinds.index, kinds)) if kinds and isinstance(kinds, list) else 1
+    depths = _depths(config)
+    copy = config | {key: min(depth, least) for key, depth in depths.items()}
+    for key, value in config.items():
+        if isinstance(value, dict) and "model_type" in value:
+            copy[key] = shallow(value)
+        elif isinstance(value, list) and len(value) in depths.values() and key != "architectures":
+            copy[key] = value[:least]  # A setting for each layer.
+    return copy
