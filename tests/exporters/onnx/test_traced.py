@@ -185,5 +185,6 @@ def test_genai_transcribes_with_whisper(small, tmp_path, out):
         plain = (loaded := base.load())(**inputs).logits[:, -3:]
         wanted = peft.PeftModel.from_pretrained(loaded, trained.folder)(**inputs).logits[:, -3:]
     assert gap(np.hstack(found), wanted) < 1e-5 < 1e-2 < gap(plain, wanted)
+    empty = {"past_key_values.0.encoder.key": np.zeros((1, 4, 0, 8), np.float32)}
     with pytest.raises(Exception, match="Got: 0 Expected: 1500"):
-        graphs.run(out, "decoder_with_past_model.onnx")
+        graphs.run(out, "decoder_with_past_model.onnx", **empty)
