@@ -8,6 +8,7 @@ Each must succeed, unless a comment such as `# exits 3` says otherwise.
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ def commands():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "examples").symlink_to(ROOT / "examples")
+        shutil.copytree(ROOT / "examples", Path(folder, "examples"))
         os.environ["ADAPTERCTL_HOME"] = str(Path(folder, "registry"))
         os.environ.pop("ADAPTERCTL_DB", None)
         for words, wanted in commands():
