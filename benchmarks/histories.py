@@ -35,35 +35,35 @@ def made_up(suite, random, harm):
         yield Scores(origin="run", items=items, excerpts=excerpts, series=series, summaries=others)
 
 
-def judge(session, row, suite, random):
+def judge(connection, row, suite, random):
     base = Run("base", row.fingerprint, list(made_up(suite, random, 0)))
     run = Run(row.label, row.digest, list(made_up(suite, random, random.exponential(0.5))))
     subject, verdict = results.subject_of(row), decide(suite, base, run)
     for task, scores in zip(suite.tasks, run.scores, strict=True):
         result = Result(task.name, scores.metrics, len(scores.items))
-        results.put(session, f"{row.digest} {task.name}", subject, result)
-    verdicts.record(session, subject, suite.name, suite.digest, verdict.verdict, asdict(verdict))
+        results.put(connection, f"{row.digest} {task.name}", subject, result)
+    verdicts.record(connection, subject, suite.name, suite.digest, verdict.verdict, asdict(verdict))
 
 
 def fill(folder, base, adapter, total):
     random, suite = np.random.default_rng(0), load_suite("general")
     with adapterctl.Registry(folder / "registry.db") as registry:
         registry.add(adapter, "adapter-0", base=base)
-        with Database().writing() as session:
-            row = versions.resolve(session, parse("adapter-0"))
-            (draft,) = versions.drafts_of(session, [row])
-            norms = sizes.of_versions(session, [row.id])[row.id]
-            config = [file for file in versions.files_of(session, row) if file.name != WEIGHTS]
+        with Database().writing() as connection:
+            row = versions.resolve(connection, parse("adapter-0"))
+            (draft,) = versions.drafts_of(connection, [row])
+            norms = sizes.of_versions(connection, [row.id])[row.id]
+            config = [file for file in versions.files_of(connection, row) if file.name != WEIGHTS]
             for number in range(total):
                 if number:
                     file = File(WEIGHTS, random.bytes(32).hex(), (adapter / WEIGHTS).stat().st_size)
                     parents = [Parent(row.digest, row.label)]
                     new = replace(draft, digest=file.sha256, parents=parents)
                     name = f"adapter-{number // EACH}"
-                    row = versions.insert(session, name, new, [*config, file])
+                    row = versions.insert(connection, name, new, [*config, file])
                     sizes.put(
-                        session, row, {n: v * random.uniform(0.5, 2) for n, v in norms.items()}
+                        connection, row, {n: v * random.uniform(0.5, 2) for n, v in norms.items()}
                     )
-                versions.annotate(session, row, {"team": f"team-{number % 7}"}, f"Run {number}.")
-                judge(session, row, suite, random)
-                aliases.promote(session, row, "staging")
+                versions.annotate(connection, row, {"team": f"team-{number % 7}"}, f"Run {number}.")
+                judge(connection, row, suite, random)
+                aliases.promote(connection, row, "staging")

@@ -43,10 +43,12 @@ def fill_ours(folder, adapter, base, each=EACH):
 
     with adapterctl.Registry(folder / "registry.db") as registry:
         registry.add(adapter, "first", base=base, tags={"team": "cx"})
-        with Database().writing() as session:
-            subject = results.subject_of(versions.resolve(session, parse("first")))
-            results.put(session, "key", subject, Result("arc", {"acc": 0.5}, 400))
-            verdicts.record(session, subject, "general", load_suite("general").digest, "pass", {})
+        with Database().writing() as connection:
+            subject = results.subject_of(versions.resolve(connection, parse("first")))
+            results.put(connection, "key", subject, Result("arc", {"acc": 0.5}, 400))
+            verdicts.record(
+                connection, subject, "general", load_suite("general").digest, "pass", {}
+            )
     total, digest = NAMES * each, "printf('%064d', i)"
     version = {"name": f"'adapter-' || (i % {NAMES})", "number": f"i / {NAMES} + 1"}
     multiply(

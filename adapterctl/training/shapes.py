@@ -7,9 +7,9 @@ from importlib.metadata import version
 from typing import Any, TypeGuard
 
 from adapterctl import cache, hub
-from adapterctl.checkpoints import files
+from adapterctl.checkpoints import configs, files
 from adapterctl.checkpoints.checkpoint import Location
-from adapterctl.documents import Json, read_object
+from adapterctl.documents import Json
 from adapterctl.errors import InputError
 from adapterctl.paths import expanded
 from adapterctl.version import __version__
@@ -21,7 +21,7 @@ _SIZES = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "vocab_size"),
 )
-_MOST_LAYERS, _LARGEST_SIZE = 1000, 100_000_000
+_LARGEST_SIZE = 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +56,13 @@ def read_config(base: Location) -> Json:
     path = path / files.CONFIG if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"There is no {files.CONFIG} at {label}.")
-    return read_object(path)
+    return configs.read_config(path)
 
 
 def shape_of(config: Json, label: str) -> Shape:
     sizes = {name: config[name] for name in _SIZES if config.get(name) is not None}
     if wrong := [name for name, n in sizes.items() if not _is_size(n)]:
         raise InputError(f"The {wrong[0]} of {label} is not from 1 to {_LARGEST_SIZE:,}.")
-    if sizes.get("num_hidden_layers", 0) > _MOST_LAYERS:
-        raise InputError(f"{label} has more than {_MOST_LAYERS:,} layers, which is the limit.")
     if plain := len(sizes) == len(_SIZES) and _written_out(config):
         return plain
     key = [__version__, version("transformers"), config]
