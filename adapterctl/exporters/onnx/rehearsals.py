@@ -63,6 +63,12 @@ def shallow(config: Json) -> Json:
     for key, value in config.items():
         if isinstance(value, dict) and "model_type" in value:
             copy[key] = shallow(value)
+        elif isinstance(value, dict) and key == "per_layer_config":
+            copy[key] = {
+                n: own for n, own in value.items() if str(n).isdecimal() and int(n) < least
+            }
+        elif key == "num_kv_shared_layers":  # Gemma 4's last ones, which are gone.
+            copy[key] = 0
         elif isinstance(value, list) and len(value) in depths.values() and key != "architectures":
             copy[key] = value[:least]  # A setting for each layer.
     return copy
