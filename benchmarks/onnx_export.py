@@ -82,35 +82,40 @@ def decoding(work):
     return speeds(kept)
 
 
-def speeds(kept):
-    """Greedy decoding on one thread, by processor time, with the graphs taking turns."""
+def rate(folder, with_adapter):
+    """Greedy decoding on one thread, by processor time."""
     import onnxruntime_genai as genai
 
-    models = {}
-    for label in ("builder", "merged", "swappable", "int8", "int4"):
-        config = genai.Config(str(kept / label))
-        config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
-        models[label] = genai.Model(config), None
-    adapters = genai.Adapters(swappable := models["swappable"][0])
-    adapters.load(str(next((kept / "swappable/adapters").iterdir())), "active")
-    models["swappable, rank 16 active"] = swappable, adapters
-    rates = {label: [] for label in models}
+    config = genai.Config(str(folder))
+    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
+    model = genai.Model(config)
+    settings, length = genai.GeneratorParams(model), PROMPT + TOKENS + 1
+    settings.set_search_options(min_length=length, max_length=length, do_sample=False)
+    generator = genai.Generator(model, settings)
+    if with_adapter:
+        adapters = genai.Adapters(model)
+        adapters.load(str(next((folder / "adapters").iterdir())), "active")
+        generator.set_active_adapter(adapters, "active")
+    generator.append_tokens(list(range(1000, 1000 + PROMPT)))
+    generator.generate_next_token()
+    start = time.process_time()
+    for _ in range(TOKENS):
+        generator.generate_next_token()
+    return TOKENS / (time.process_time() - start)
+
+
+def speeds(kept):
+    """The graphs take turns. Each is loaded anew, since its speed differs from load to load."""
+    graphs = {name: (name, False) for name in ("builder", "merged", "swappable")}
+    graphs["swappable, rank 16 active"] = "swappable", True
+    graphs |= {name: (name, False) for name in ("int8", "int4")}
+    rates = {label: [] for label in graphs}
     for _ in range(TRIES):
-        for label, (model, active) in models.items():
-            settings, length = genai.GeneratorParams(model), PROMPT + TOKENS + 1
-            settings.set_search_options(min_length=length, max_length=length, do_sample=False)
-            generator = genai.Generator(model, settings)
-            if active:
-                generator.set_active_adapter(active, "active")
-            generator.append_tokens(list(range(1000, 1000 + PROMPT)))
-            generator.generate_next_token()
-            start = time.process_time()
-            for _ in range(TOKENS):
-                generator.generate_next_token()
-            rates[label].append(TOKENS / (time.process_time() - start))
+        for label, (name, with_adapter) in graphs.items():
+            rates[label].append(rate(kept / name, with_adapter))
     rows = []
     for label, found in rates.items():
         share = statistics.median(a / b for a, b in zip(found, rates["builder"], strict=True))
-        rate = f"{statistics.median(found):.1f} ({min(found):.1f}-{max(found):.1f})"
-        rows.append([label, rate, f"{share:.1%}"])
+        spread = f"{statistics.median(found):.1f} ({min(found):.1f}-{max(found):.1f})"
+        rows.append([label, spread, f"{share:.1%}"])
     return table(["Graph", "Tokens a second (range)", "Of the builder's"], rows)
