@@ -18,7 +18,7 @@ from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpo
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.errors import InputError, RefusedError, UsageError, io_errors
 from adapterctl.exporters.onnx import folders, obstacles, rehearsals
-from adapterctl.exporters.onnx.quantising import BITS
+from adapterctl.exporters.onnx.weights.quantising import BITS
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient
 from adapterctl.merging.quantised.route import Quantisation
@@ -27,7 +27,7 @@ from adapterctl.parallel import Progress, Workers
 from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
-    from adapterctl.exporters.onnx.checking import Parity
+    from adapterctl.exporters.onnx.checks.checking import Parity
 
 _DTYPES = {"float32": "F32", "fp32": "F32", "float16": "F16", "fp16": "F16"}
 
@@ -201,7 +201,7 @@ def _plan(
 
 def _prepare_check(job: folders.Job, threads: int | None) -> Callable[[Path], list["Parity"]]:
     """Refuses at once, and not after the export, if the model would not fit in memory."""
-    from adapterctl.exporters.onnx import checking, expecting
+    from adapterctl.exporters.onnx.checks import checking, expecting
     from adapterctl.runtime import loading
 
     each = [references.reference_for(p.trained, list(p.ingredients), False) for p in job.plans]

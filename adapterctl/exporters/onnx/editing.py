@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from adapterctl.checkpoints.tensors import Shape, byte_count
-from adapterctl.exporters.onnx.quantising import DELICATE
-from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, DATA, Recipe, offsets
 from adapterctl.exporters.onnx.swapping import factor_names
 from adapterctl.exporters.onnx.templates import Edits, Graph
+from adapterctl.exporters.onnx.weights.quantising import DELICATE
+from adapterctl.exporters.onnx.weights.recipes import BLOCK_SIZE, DATA, Recipe, offsets
 
 QUANTISED = "adapterctl.quantized"
 """The key, in a graph's metadata, of the parameters that were quantised."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.checkpoints.tensors import BITS
 from adapterctl.errors import InputError, RefusedError, some
-from adapterctl.exporters.onnx import accompanying, swapping, templates, writing
+from adapterctl.exporters.onnx import accompanying, swapping, templates
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import Edits, Template
+from adapterctl.exporters.onnx.weights import writing
 from adapterctl.merging import choice
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.merging.contributions import Ingredient

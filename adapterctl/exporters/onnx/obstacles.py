@@ -10,9 +10,10 @@ from adapterctl.adapters.updates import Gain, LowRank, ThroughPeft
 from adapterctl.checkpoints.layout import Layout
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, install_hint, some
-from adapterctl.exporters.onnx import families
-from adapterctl.exporters.onnx.recipes import BLOCK_SIZE
+from adapterctl.exporters.onnx import senses
+from adapterctl.exporters.onnx.builder import coverage
 from adapterctl.exporters.onnx.sources import experts_of
+from adapterctl.exporters.onnx.weights.recipes import BLOCK_SIZE
 from adapterctl.merging.bases import TrainedBase
 
 _LIBRARIES = ("onnx", "onnx_ir", "onnxruntime", "onnxruntime_genai", "onnxscript")
@@ -39,18 +40,18 @@ def of_base(base: TrainedBase) -> list[str]:
 
 
 def _of_architecture(layout: Layout, config: Json) -> str | None:
-    architecture, text = str(layout.architecture), families.language(config)
-    is_joined = config.get("model_type") in families.JOINED and families.generates(architecture)
+    architecture, text = str(layout.architecture), senses.language(config)
+    is_joined = config.get("model_type") in senses.JOINED and coverage.generates(architecture)
     if any(config.get(key) for key in _OTHER_SENSES) and not is_joined:
         return "joins text with images or sound"
-    if (gap := families.gap(architecture, text)) and (need := _need_of_builder(layout, text)):
+    if (gap := coverage.gap(architecture, text)) and (need := _need_of_builder(layout, text)):
         return f"{need}, which torch.onnx can't export, and {gap}"
     if config.get("attention_type") == "block_sparse":  # A trace would keep the short texts' way.
         return "attends in another way once a text is long"
     if odd := [
         name
         for name, place in layout.places.items()
-        if place.unsupported and families.is_exported(config, place.parameter)
+        if place.unsupported and senses.is_exported(config, place.parameter)
     ]:
         return f"rearranges {some(odd, 1)} on loading"
     return None
@@ -61,7 +62,7 @@ def _need_of_builder(layout: Layout, text: Json) -> str | None:
         return "is a mixture of experts"
     if any(name.endswith(".A_log") for name in layout.parameters):
         return "has state-space layers"
-    if others := set(text.get("layer_types") or ()) - families.ATTENTION:
+    if others := set(text.get("layer_types") or ()) - coverage.ATTENTION:
         return f"has {some(sorted(others))} layers"
     return None
 
@@ -76,7 +77,7 @@ def of_export(
     for adapter in adapters:
         bound = [each for each in bind(adapter, base.layout).bound if changes_something(each.entry)]
         changed = list(dict.fromkeys(each.place.parameter for each in bound))
-        if lost := [name for name in changed if not families.is_exported(config, name)]:
+        if lost := [name for name in changed if not senses.is_exported(config, name)]:
             problems.append(
                 f"{adapter.label} trains {some(lost)}, and the graph has only the language model. "
                 "To do without that, export the folder that `adapterctl merge` writes."

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from adapterctl import cache
 from adapterctl.documents import Json
-from adapterctl.exporters.onnx import families, templates
+from adapterctl.exporters.onnx import senses, templates
+from adapterctl.exporters.onnx.builder import coverage
 from adapterctl.merging.bases import TrainedBase
 from adapterctl.parallel import Workers
 
@@ -26,16 +27,16 @@ def known_obstacles(base: TrainedBase) -> list[str]:
 def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], None]) -> list[str]:
     architecture, config = str(base.layout.architecture), base.stored.config
     copy = shallow(config)
-    is_built = families.gap(architecture, families.language(config)) is None
+    is_built = coverage.gap(architecture, senses.language(config)) is None
     # With no download to save, a model of two layers may as well fail in its own trace.
     is_quick = base.stored.shards and _depth(config) <= 2 * _depth(copy)
     # A failure is tried again: it may have been for want of memory.
     if is_built or is_quick or cache.get(_KIND, _key(base)) == []:
         return []
     announce(f"Trying a layer of {architecture}.")
-    from adapterctl.exporters.onnx import rehearsing
+    from adapterctl.exporters.onnx.capture import weightless
 
-    cache.put(_KIND, _key(base), found := rehearsing.obstacles(architecture, copy, config, workers))
+    cache.put(_KIND, _key(base), found := weightless.obstacles(architecture, copy, config, workers))
     return found
 
 
@@ -45,7 +46,7 @@ def _key(base: TrainedBase) -> object:
 
 def _depth(config: Json) -> int:
     stages = config.get("depths")
-    return sum(stages if isinstance(stages, list) else _depths(families.language(config)).values())
+    return sum(stages if isinstance(stages, list) else _depths(senses.language(config)).values())
 
 
 def _depths(config: Json) -> dict[str, int]:

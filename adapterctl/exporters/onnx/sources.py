@@ -11,8 +11,8 @@ import numpy as np
 from adapterctl.checkpoints.layout import Layout, Parameter, Place
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape, Tensor
 from adapterctl.documents import Json
-from adapterctl.exporters.onnx import families
-from adapterctl.exporters.onnx.recipes import Part
+from adapterctl.exporters.onnx import senses
+from adapterctl.exporters.onnx.weights.recipes import Part
 from adapterctl.merging import companions
 from adapterctl.merging.plan import MergePlan
 from adapterctl.merging.steps import Step
@@ -42,7 +42,7 @@ class Source:
                 config["pad_token_id"] = end
                 notes.append(f"The model names no padding token. Pad with its end token, {end}.")
         steps = _by_parameter(plan.steps.values(), layout, plan.prefix, config)
-        if config.get("model_type") in families.JOINED:
+        if config.get("model_type") in senses.JOINED:
             notes.append("Only the language model was exported, so the graph takes text alone.")
         size = _image_size(plan.files)
         return cls(layout.architecture, config, steps, size, set(), notes, experts_of(layout))
@@ -101,7 +101,7 @@ def _by_parameter(steps: Iterable[Step], layout: Layout, prefix: str, config: Js
         if (
             place
             and step.source.dtype in FLOAT_NAMES
-            and families.is_exported(config, place.parameter)
+            and senses.is_exported(config, place.parameter)
         ):
             stacked = place.parameter in experts and place.expert is None
             placed[place.parameter][place] = replace(step, stacked=stacked)

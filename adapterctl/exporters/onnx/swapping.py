@@ -11,11 +11,11 @@ import numpy as np
 from adapterctl import hub
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.errors import InputError
-from adapterctl.exporters.onnx import arranging
-from adapterctl.exporters.onnx.recipes import TYPES, Array, Recipe
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Graph, Template
-from adapterctl.exporters.onnx.writing import Merger
+from adapterctl.exporters.onnx.weights import arranging
+from adapterctl.exporters.onnx.weights.recipes import TYPES, Array, Recipe
+from adapterctl.exporters.onnx.weights.writing import Merger
 
 FOLDER = "adapters"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from adapterctl import cache
 from adapterctl.documents import Json, digest_of_file
-from adapterctl.exporters.onnx.recipes import Recipe
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.weights.recipes import Recipe
 from adapterctl.parallel import Workers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
@@ -64,7 +64,7 @@ def traced(
 
     def trace() -> Template:
         announce(f"Tracing {source.architecture}. This is done once, and can take a minute.")
-        from adapterctl.exporters.onnx import capturing
+        from adapterctl.exporters.onnx.capture import capturing
 
         return capturing.capture(source, dtype, workers)
 
@@ -95,7 +95,7 @@ def _key(source: Source, dtype: str) -> list[object]:
 @once
 def _software() -> list[str]:
     found = (library for name in _LIBRARIES for library in metadata.distributions(name=name))
-    own = sorted(Path(__file__).parent.glob("*.py"))
+    own = sorted(Path(__file__).parent.rglob("*.py"))
     return [*(library.version for library in found), *map(digest_of_file, own)]
 
 

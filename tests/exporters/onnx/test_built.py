@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import adapterctl
 from adapterctl.cli.group import verbs
-from adapterctl.exporters.onnx.families import FAMILIES
+from adapterctl.exporters.onnx.builder.coverage import FAMILIES
 from tests.support import families, graphs
 from tests.support.conformance import Conformance
 from tests.support.files import ROOT, contents, edit_json, read_json

@@ -8,7 +8,9 @@ import pytest
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import swapping, templates, windows, writing
+from adapterctl.exporters.onnx import swapping, templates
+from adapterctl.exporters.onnx.checks import windows
+from adapterctl.exporters.onnx.weights import writing
 from tests.support.files import edit_json, read_json
 from tests.support.graphs import BUILT
 from tests.support.zoo import Tiny

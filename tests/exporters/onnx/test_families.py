@@ -9,7 +9,8 @@ import torch
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import arranging, recipes, rehearsals
+from adapterctl.exporters.onnx import rehearsals
+from adapterctl.exporters.onnx.weights import arranging, recipes
 from tests.support import families, graphs
 from tests.support.files import edit_tensors, read_json
 from tests.support.graphs import gap

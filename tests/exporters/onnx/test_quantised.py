@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import adapterctl
-from adapterctl.exporters.onnx.quantising import logging_left_alone
+from adapterctl.exporters.onnx.weights.quantising import logging_left_alone
 from tests.support import graphs
 from tests.support.graphs import gap
 

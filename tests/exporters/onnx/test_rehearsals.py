@@ -4,7 +4,8 @@ import pytest
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import capturing, rehearsals, rehearsing
+from adapterctl.exporters.onnx import rehearsals
+from adapterctl.exporters.onnx.capture import capturing, weightless
 from adapterctl.parallel import Workers
 from tests.support.files import run_cli
 from tests.support.zoo import Tiny
@@ -28,7 +29,7 @@ def test_the_copy_is_traced_unless_it_does_not_run(tiny, damage, depth, monkeypa
     whole, tried = tiny("gpt2").load().config.to_dict(), []
     monkeypatch.setattr(capturing, "capture", lambda source, *_: tried.append(source.config))
     with Workers(1) as workers:
-        rehearsing.obstacles("GPT2LMHeadModel", rehearsals.shallow(whole) | damage, whole, workers)
+        weightless.obstacles("GPT2LMHeadModel", rehearsals.shallow(whole) | damage, whole, workers)
     assert [config["n_layer"] for config in tried] == [depth]
 
 

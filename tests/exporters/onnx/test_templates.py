@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 import adapterctl
 from adapterctl import cache
-from adapterctl.exporters.onnx import arranging, mapping, templates
-from adapterctl.exporters.onnx.recipes import Part, Recipe
+from adapterctl.exporters.onnx import templates
+from adapterctl.exporters.onnx.capture import mapping
+from adapterctl.exporters.onnx.weights import arranging
+from adapterctl.exporters.onnx.weights.recipes import Part, Recipe
 from tests.support import graphs
 from tests.support.files import contents, edit_tensors
 from tests.support.graphs import BUILT, gap

@@ -13,7 +13,8 @@ import transformers
 from torch.onnx._internal.exporter import _registration
 
 import adapterctl
-from adapterctl.exporters.onnx import interfaces, standins
+from adapterctl.exporters.onnx.capture import standins
+from adapterctl.exporters.onnx.tracer import interfaces
 from tests.support import graphs
 from tests.support.files import ROOT
 from tests.support.graphs import gap

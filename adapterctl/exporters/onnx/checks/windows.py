@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from adapterctl.exporters.onnx.running import Arrays
+from adapterctl.exporters.onnx.checks.running import Arrays
 
 _NAMES = ("sliding_window", "attention_chunk_size", "window_size")
 _WIDEST, _WIDEST_IN_A_TEXT = 8192, 512

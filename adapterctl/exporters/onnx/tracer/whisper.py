@@ -7,8 +7,8 @@ from onnx_ir.passes import common as passes
 
 from adapterctl.documents import Json
 from adapterctl.exporters.onnx import genai
-from adapterctl.exporters.onnx.recipes import Recipe
 from adapterctl.exporters.onnx.templates import ENCODER, WITH_PAST
+from adapterctl.exporters.onnx.weights.recipes import Recipe
 
 _POSITIONS = 1500  # Of 30 seconds. onnxruntime-genai takes no other number.
 

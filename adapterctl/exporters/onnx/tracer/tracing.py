@@ -12,12 +12,13 @@ import torch
 from onnx_ir.passes import common as passes
 
 from adapterctl.documents import Json
-from adapterctl.exporters.onnx import genai, interfaces, speech
+from adapterctl.exporters.onnx import genai
 from adapterctl.exporters.onnx.editing import replace_node
-from adapterctl.exporters.onnx.interfaces import Interface
-from adapterctl.exporters.onnx.recipes import Array, Recipe
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import DECODER, MODEL, WITH_PAST
+from adapterctl.exporters.onnx.tracer import interfaces, whisper
+from adapterctl.exporters.onnx.tracer.interfaces import Interface
+from adapterctl.exporters.onnx.weights.recipes import Array, Recipe
 
 EXPORTER = "torch.onnx"
 
@@ -46,8 +47,8 @@ def trace(
     outputs = {file: list(each.call(each.examples)) for file, each in found.items()}
     with _quiet():
         made = {n: _trace(model, each, outputs[n], parameters) for n, each in found.items()}
-    if speech.is_whisper(model):
-        return made | {WITH_PAST: speech.with_past(*made[DECODER])}, speech.settings(model.config)
+    if whisper.is_whisper(model):
+        return made | {WITH_PAST: whisper.with_past(*made[DECODER])}, whisper.settings(model.config)
     inputs = found[MODEL].examples if MODEL in found else {}
     keys = [tensor.shape for name, tensor in inputs.items() if name.endswith((".key", ".value"))]
     if not keys or keys[::2] != keys[1::2]:  # It takes layers that differ, but not keys and values.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from adapterctl.exporters.onnx import arranging
-from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, Array, Recipe
+from adapterctl.exporters.onnx.weights import arranging
+from adapterctl.exporters.onnx.weights.recipes import BLOCK_SIZE, Array, Recipe
 
 BITS = {"int8": 8, "int4": 4}
 DELICATE = re.compile(r"\.(moe\.router|linear_attn\.[ab]_proj)\.")

@@ -50,36 +50,11 @@ FAMILIES = {
 }
 """By the language model's ``model_type``. A test holds every one to transformers' logits."""
 
-JOINED = {
-    **{name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified")},
-    **{name: f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
-    **{name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe")},
-    "lfm2_vl": "lfm2",
-    "llava": "llama",
-    "mistral3": "mistral",
-}
-"""Models with other senses that give text alone to their language model, and its usual type."""
-
 ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
-_LANGUAGE = ("model.language_model.", "lm_head.")
 _HEAD_MULTIPLE = 16  # GroupQueryAttention rotates no other size of head.
 _IGNORED = ("clip_qkv", "qk_layernorm", "conv_bias", "mlp_only_layers")
 _IGNORED_BY_GEMMA4 = ("hidden_size_per_layer_input", "num_kv_shared_layers")
-
-
-def is_exported(config: Json, parameter: str) -> bool:
-    """Of a model with other senses, only the language model is."""
-    return config.get("model_type") not in JOINED or parameter.startswith(_LANGUAGE)
-
-
-def language(config: Json) -> Json:
-    """The language model's settings. Older configs of Qwen-VL have them at the top."""
-    if (usual := JOINED.get(str(config.get("model_type")))) is None:
-        return config
-    own: Json = config.get("text_config") or {}
-    kind = own.get("model_type", usual)
-    return (own or config) | {"model_type": JOINED.get(kind, kind)}
 
 
 def generates(architecture: str) -> bool:

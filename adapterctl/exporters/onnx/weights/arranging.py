@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterctl.exporters.onnx.recipes import TYPES, Array, Recipe
+from adapterctl.exporters.onnx.weights.recipes import TYPES, Array, Recipe
 from adapterctl.merging.tiles import scratch
 
 Tiles = Callable[[Recipe], Iterator[Array]]

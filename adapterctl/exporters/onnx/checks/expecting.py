@@ -1,10 +1,7 @@
 """What an export should put out: its adapter attached by PEFT, to the base as it was trained."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +9,11 @@ import onnx
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from adapterctl.exporters.onnx import arranging, experts, interfaces, quantising, windows
-from adapterctl.exporters.onnx.recipes import Array, Part, Recipe
-from adapterctl.exporters.onnx.running import CONTINUED, Arrays, Probe
-from adapterctl.exporters.onnx.sources import Source
-from adapterctl.exporters.onnx.writing import Merger
+from adapterctl.exporters.onnx.checks import windows
+from adapterctl.exporters.onnx.checks.rounding import Rounded, rounding
+from adapterctl.exporters.onnx.checks.running import CONTINUED, Arrays, Probe
+from adapterctl.exporters.onnx.tracer import interfaces
+from adapterctl.exporters.onnx.weights.recipes import Array
 from adapterctl.runtime import loading, probes
 from adapterctl.runtime.attaching import attach
 from adapterctl.runtime.loading import Reference
@@ -27,17 +24,6 @@ _ROWS = 3
 _LENGTHS = (24, 17, 11)  # Unequal, so that a batch has padding. None is a length that was traced.
 _SAMPLES = 6000
 _WORTH_COLLECTING = 1_000_000  # Parameters. A collection takes longer than a tiny model's check.
-
-
-@dataclass(frozen=True, slots=True)
-class Rounded:
-    """The parameters that a graph has quantised, and the values that they were quantised from."""
-
-    parameters: Sequence[str]
-    bits: int
-    dtype: str
-    base: Source
-    stored: Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +54,12 @@ def expect(
         conv1d = {path for path, module in model.named_modules() if isinstance(module, Conv1D)}
         rounded_base = base = _respond(model, probe)
         if rounded:
-            with _rounding(model, rounded, rounded.base, conv1d):
+            with rounding(model, rounded, rounded.base, conv1d):
                 rounded_base = _respond(model, probe)
         attach(model, reference.attachments)
         wanted = attached = _respond(model, probe) if reference.attachments else base
         if rounded:
-            with _rounding(model, rounded, rounded.stored, conv1d):
+            with rounding(model, rounded, rounded.stored, conv1d):
                 wanted = _respond(model, probe)
     generates, is_large = model.can_generate(), model.num_parameters() > _WORTH_COLLECTING
     del model
@@ -127,40 +113,3 @@ def _continue(model: Any, probe: Probe) -> Arrays:
     mask = tokens.new_ones(1, probe.cached + CONTINUED)
     output = model(input_ids=tokens, attention_mask=mask, cache=cache, use_cache=True)
     return {"logits": output.logits[0].numpy()}
-
-
-@contextmanager
-def _rounding(model: Any, rounded: Rounded, source: Source, conv1d: set[str]) -> Iterator[None]:
-    """Have each layer add the error that quantising ``source`` makes in it.
-
-    That error can be many times the adapter's effect. With it on both sides it cancels, and a
-    quantised graph is held as tightly as a float one: it passes only if ``source`` was right.
-    """
-    shapes = source.shapes
-
-    def add_error(name: str, is_conv1d: bool, _: Any, args: Any, output: Any) -> Any:
-        part = Part(name, 0, shapes[name][0])
-        recipe = Recipe(rounded.dtype, shapes[name], (part,), transposed=not is_conv1d)
-        matrix = arranging.whole(recipe, Merger(source))
-        return output + args[0] @ torch.from_numpy(
-            quantising.round_trip(matrix, rounded.bits) - matrix
-        )
-
-    def move_experts(sign: int) -> None:
-        for name in source.experts:
-            path, _, leaf = name.rpartition(".")
-            module = model.get_submodule(path)
-            module = module.get_base_layer() if hasattr(module, "base_layer") else module
-            values = getattr(module, leaf).detach().numpy()
-            experts.add_error(values, source, name, rounded.dtype, rounded.bits, sign)
-
-    hooks = []
-    for name in (name for name in rounded.parameters if name not in source.experts):
-        path = name.rpartition(".")[0]
-        hook = partial(add_error, name, path in conv1d)
-        hooks.append(model.get_submodule(path).register_forward_hook(hook))
-    move_experts(1)
-    yield
-    move_experts(-1)
-    for each in hooks:
-        each.remove()

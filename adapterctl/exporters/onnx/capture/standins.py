@@ -17,9 +17,9 @@ from adapterctl.checkpoints.files import CONFIG
 from adapterctl.checkpoints.tensors import FLOAT_NAMES, Shape
 from adapterctl.documents import render, unpacked
 from adapterctl.errors import InputError, some
-from adapterctl.exporters.onnx import families
-from adapterctl.exporters.onnx.recipes import TYPES, Array
+from adapterctl.exporters.onnx import senses
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.weights.recipes import TYPES, Array
 
 _STRIDES = (61, 17, 7, 3, 1)  # All different, so that no transpose equals the original.
 _LEVELS = 1024  # On this grid, float16 adds 1 exactly.
@@ -38,7 +38,7 @@ def build(source: Source, dtype: str) -> Any:
     if getattr(model, "pooler", None) and not any(n.startswith("pooler.") for n in shapes):
         model.pooler = None  # A masked language model's checkpoint has none.
     for name, _ in list(model.base_model.named_children()):
-        if not families.is_exported(source.config, f"model.{name}."):
+        if not senses.is_exported(source.config, f"model.{name}."):
             setattr(model.base_model, name, None)
     state = model.state_dict(keep_vars=True)
     if lacking := [

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from adapterctl.exporters.onnx.quantising import logging_left_alone
+from adapterctl.exporters.onnx.weights.quantising import logging_left_alone
 
 with logging_left_alone():
     from onnxruntime_genai.models import builders

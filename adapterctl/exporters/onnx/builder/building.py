@@ -11,11 +11,11 @@ import torch
 from onnx_ir.passes import common as passes
 
 from adapterctl.documents import Json, unpacked
-from adapterctl.exporters.onnx import families, padding
+from adapterctl.exporters.onnx.builder import coverage, padding
+from adapterctl.exporters.onnx.builder.coverage import FAMILIES
+from adapterctl.exporters.onnx.builder.taping import Tape
 from adapterctl.exporters.onnx.editing import replace_node
-from adapterctl.exporters.onnx.families import FAMILIES
 from adapterctl.exporters.onnx.genai import CONFIG
-from adapterctl.exporters.onnx.taping import Tape
 
 EXPORTER = "onnxruntime-genai"
 
@@ -28,7 +28,7 @@ def gap(model: Any) -> str | None:
     """Why the builder can't make it, now that transformers has filled in its config."""
     text = model.config.get_text_config()
     known = text.model_type in FAMILIES
-    return families.gap(type(model).__name__, _settings(text) if known else text.to_dict())
+    return coverage.gap(type(model).__name__, _settings(text) if known else text.to_dict())
 
 
 def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
@@ -46,7 +46,7 @@ def build(model: Any, dtype: str) -> tuple[ir.Model, Json]:
         builder.make_genai_config(config, {}, str(folder))
         genai = json.loads((folder / CONFIG).read_bytes())
     genai["model"]["type"] = FAMILIES[config.model_type].runs_as
-    if not families.is_longrope(settings):
+    if not coverage.is_longrope(settings):
         _compute_rotations(builder.model.graph, rotary, builder.context_length, kind)
     padding.mind(builder.model.graph)
     _standardise(builder.model, builder.head_size)
@@ -73,9 +73,9 @@ def _settings(config: Any) -> Json:
 
 
 def _builder(model: Any, settings: Json) -> Any:
-    from adapterctl.exporters.onnx import mending
+    from adapterctl.exporters.onnx.builder import mending
 
-    is_longrope = families.is_longrope(settings)
+    is_longrope = coverage.is_longrope(settings)
     name = "Phi3MiniLongRoPEModel" if is_longrope else FAMILIES[settings["model_type"]].builder
 
     class Builder(mending.named(name)):  # type: ignore[misc]

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from adapterctl.exporters.onnx.recipes import Array
 from adapterctl.exporters.onnx.swapping import file_name
 from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL, WITH_PAST
+from adapterctl.exporters.onnx.weights.recipes import Array
 
 Arrays = dict[str, Array]
 Rows = Sequence[Array]

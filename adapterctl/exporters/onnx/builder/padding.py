@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from adapterctl.exporters.onnx.taping import Tape
+from adapterctl.exporters.onnx.builder.taping import Tape
 
 
 def mind(graph: ir.Graph) -> None:

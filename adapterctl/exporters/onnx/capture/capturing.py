@@ -8,7 +8,9 @@ import torch
 from adapterctl.checkpoints.architectures import quietly
 from adapterctl.documents import Json
 from adapterctl.errors import AdapterctlError, InputError
-from adapterctl.exporters.onnx import building, editing, mapping, standins
+from adapterctl.exporters.onnx import editing
+from adapterctl.exporters.onnx.builder import building
+from adapterctl.exporters.onnx.capture import mapping, standins
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Template
 from adapterctl.parallel import Workers
@@ -46,7 +48,7 @@ def _capture(source: Source, dtype: str, workers: Workers) -> Template:
     elif source.experts:
         raise InputError(f"{source.architecture} is a mixture of experts, and {gap}.")
     else:
-        from adapterctl.exporters.onnx import tracing
+        from adapterctl.exporters.onnx.tracer import tracing
 
         exporter, (made, genai) = tracing.EXPORTER, tracing.trace(model, source, parameters)
     for built, weights in made.values():

@@ -9,9 +9,17 @@ import numpy as np
 from blake3 import blake3
 
 from adapterctl.errors import InputError
-from adapterctl.exporters.onnx import arranging, quantising
-from adapterctl.exporters.onnx.recipes import BLOCK_SIZE, DATA, TYPES, Array, Part, Recipe, offsets
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.weights import arranging, quantising
+from adapterctl.exporters.onnx.weights.recipes import (
+    BLOCK_SIZE,
+    DATA,
+    TYPES,
+    Array,
+    Part,
+    Recipe,
+    offsets,
+)
 from adapterctl.merging import gains, stream
 from adapterctl.merging.rounding import Retention, seed_for
 from adapterctl.merging.steps import Step

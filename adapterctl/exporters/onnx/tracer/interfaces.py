@@ -10,8 +10,8 @@ from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, Enc
 from transformers.modeling_outputs import BaseModelOutput
 
 from adapterctl.errors import InputError
-from adapterctl.exporters.onnx import speech
 from adapterctl.exporters.onnx.templates import DECODER, ENCODER, MODEL
+from adapterctl.exporters.onnx.tracer import whisper
 
 Tensors = dict[str, torch.Tensor]
 Axes = dict[int, str]
@@ -37,7 +37,7 @@ def of(model: Any, image_size: list[int] | None) -> dict[str, Interface]:
     if not model.config.is_encoder_decoder:
         return {MODEL: _decoder(model)}
     encoder = _encoder(model, model.get_encoder(), image_size)
-    first = _filling_cache(model, encoder) if speech.is_whisper(model) else encoder
+    first = _filling_cache(model, encoder) if whisper.is_whisper(model) else encoder
     return {ENCODER: first, DECODER: _cross_decoder(model, encoder)}
 
 

@@ -10,8 +10,9 @@ from adapterctl.checkpoints.architectures import quietly
 from adapterctl.checkpoints.tensors import Tensor
 from adapterctl.documents import Json
 from adapterctl.errors import InputError
-from adapterctl.exporters.onnx import capturing, interfaces, standins
+from adapterctl.exporters.onnx.capture import capturing, standins
 from adapterctl.exporters.onnx.sources import Source
+from adapterctl.exporters.onnx.tracer import interfaces
 from adapterctl.merging.steps import Step
 from adapterctl.parallel import Workers
 

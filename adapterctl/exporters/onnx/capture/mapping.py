@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from adapterctl.checkpoints.tensors import Shape
 from adapterctl.errors import RefusedError, some
-from adapterctl.exporters.onnx import arranging
-from adapterctl.exporters.onnx.recipes import TYPES, Array, Part, Recipe, dtype_of
+from adapterctl.exporters.onnx.weights import arranging
+from adapterctl.exporters.onnx.weights.recipes import TYPES, Array, Part, Recipe, dtype_of
 from adapterctl.parallel import Workers
 
 _TELLING = 8  # So many made-up values say which parameter they are from.

@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 
 from adapterctl.errors import RefusedError
-from adapterctl.exporters.onnx import building
+from adapterctl.exporters.onnx.builder import building
+from adapterctl.exporters.onnx.checks.expecting import Expected, expect
+from adapterctl.exporters.onnx.checks.rounding import Rounded
+from adapterctl.exporters.onnx.checks.running import PAST_THE_WINDOW, Arrays, Runner, read_graphs
 from adapterctl.exporters.onnx.editing import QUANTISED
-from adapterctl.exporters.onnx.expecting import Expected, Rounded, expect
 from adapterctl.exporters.onnx.folders import Job
-from adapterctl.exporters.onnx.recipes import Array
-from adapterctl.exporters.onnx.running import PAST_THE_WINDOW, Arrays, Runner, read_graphs
+from adapterctl.exporters.onnx.weights.recipes import Array
 from adapterctl.runtime.loading import Reference
 
 _TOLERANCE = {"F32": 1e-3, "F16": 2e-2}

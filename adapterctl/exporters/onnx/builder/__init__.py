@@ -1,0 +1,1 @@
+"""One exporter: onnxruntime-genai's model builder, for the decoders that it has."""

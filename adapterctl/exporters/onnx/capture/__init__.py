@@ -1,0 +1,1 @@
+"""Show an exporter a model with made-up weights, and keep its graphs without them."""

@@ -1,0 +1,1 @@
+"""The other exporter: torch.onnx, for every model that the builder lacks."""
