@@ -121,14 +121,22 @@ def export_onnx(
             checkpoint = _intact(open_checkpoint(model), workers)
         job = _plan(checkpoint, ingredients, flags, form, workers)
         measure = _prepare_check(job, threads) if verify else None
-        scheme = job.plans[0].trained.route.trained_on
         paths = [p for i in ingredients for a in (i.adapter, i.initial) if a for p in a.paths]
         with exporting(
-            "export onnx", folder, checkpoint, scheme, paths, job.least_space, force, workers
+            "export onnx",
+            folder,
+            checkpoint,
+            job.trained_on,
+            paths,
+            job.least_space,
+            force,
+            workers,
         ) as draft:
             for ingredient in ingredients:
                 draft.include(ingredient)
-            written = folders.write(job, draft.stage, workers, announce)
+            written = folders.write(
+                job, str(draft.base_record.fingerprint), draft.stage, workers, announce
+            )
             found = []
             if measure:
                 announce("Verifying it against PyTorch.")
@@ -228,7 +236,6 @@ def _result(
     notes = [note for plan in job.plans if ingredients for note in (*plan.repairs, *plan.notes)]
     if job.bits and any((adapter.distance or 0) > 1 for adapter in adapters):
         notes.append("Quantising moved the outputs further than the adapter does. Evaluate it.")
-    scheme = job.plans[0].trained.route.trained_on
     return OnnxExport(
         output=str(folder),
         graphs=list(written.template.graphs),
@@ -237,7 +244,7 @@ def _result(
         cached=written.cached,
         dtype=FLOAT_NAMES[job.dtype],
         quantized=f"int{job.bits}" if job.bits else None,
-        trained_on=str(scheme) if scheme else None,
+        trained_on=str(job.trained_on) if job.trained_on else None,
         swappable=job.swappable,
         adapters=adapters,
         kept=written.retention.kept,

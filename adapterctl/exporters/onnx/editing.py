@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from adapterctl.checkpoints.tensors import Shape, byte_count
-from adapterctl.exporters.onnx.swapping import factor_names
+from adapterctl.exporters.onnx.swapping import SEAL, factor_names
 from adapterctl.exporters.onnx.templates import Edits, Graph
 from adapterctl.exporters.onnx.weights.quantising import DELICATE
 from adapterctl.exporters.onnx.weights.recipes import BLOCK_SIZE, DATA, Recipe, offsets
@@ -25,8 +25,10 @@ def apply(graphs: dict[str, Graph], edits: Edits) -> dict[str, Graph]:
     for file, graph in graphs.items():
         model = ir.from_proto(onnx.ModelProto.FromString(graph.model))
         weights = dict(graph.weights)
-        for site in graph.sites if edits.swappable else ():
-            _add_factors(model.graph, site, weights[site])
+        if edits.seal:
+            model.graph.inputs.append(_declare(model.graph, edits.seal, "F32", SEAL.shape))
+            for site in graph.sites:
+                _add_factors(model.graph, site, weights[site])
         inputs = [name for name in edits.inputs if name in weights]
         model.graph.inputs.extend(model.graph.initializers[name] for name in inputs)
         if edits.bits:

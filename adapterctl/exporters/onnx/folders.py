@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.tensors import BITS
 from adapterctl.errors import InputError, RefusedError, some
 from adapterctl.exporters.onnx import accompanying, swapping, templates
@@ -34,6 +35,10 @@ class Job:
     def stored(self) -> Source:
         """Whose values the data file has."""
         return self.base if self.swappable else self.adapted[0]
+
+    @property
+    def trained_on(self) -> Scheme | None:
+        return self.plans[0].trained.route.trained_on
 
     @property
     def least_space(self) -> int:
@@ -92,14 +97,18 @@ def _misfits(plans: list[MergePlan], adapted: list[Source]) -> list[str]:
     return problems
 
 
-def write(job: Job, stage: Stage, workers: Workers, announce: Callable[[str], None]) -> Written:
+def write(
+    job: Job, fingerprint: str, stage: Stage, workers: Workers, announce: Callable[[str], None]
+) -> Written:
+    """``fingerprint`` is the base's."""
     source = job.stored
+    seal = swapping.seal_of(fingerprint, job.trained_on) if job.swappable else None
     traced, cached = templates.traced(source, job.dtype, workers, announce)
     inputs: set[str] = set()
     for adapted in job.adapted if job.swappable else ():
         for graph in traced.graphs.values():
             inputs.update(swapping.replaced(graph, adapted, job.base))
-    edits = Edits(source.ties, job.bits, job.swappable, sorted(inputs))
+    edits = Edits(source.ties, job.bits, seal, sorted(inputs))
     template = templates.edited(traced, source, job.dtype, edits)
     for name, graph in template.graphs.items():
         stage.put(name, graph.model)
@@ -110,7 +119,7 @@ def write(job: Job, stage: Stage, workers: Workers, announce: Callable[[str], No
     merger = writing.Merger(source, _dither(job, workers))
     writing.write(merger, template.recipes, stage, workers)
     adapter_files = [
-        swapping.write(traced, adapted, job.base, name, stage.folder) if job.swappable else []
+        swapping.write(traced, adapted, job.base, seal, name, stage.folder) if seal else []
         for name, adapted in zip(job.names, job.adapted, strict=False)
     ]
     job.plans[0].base.check_unchanged()

@@ -10,6 +10,8 @@ import numpy as np
 
 from adapterctl import hub
 from adapterctl.adapters.adapter import Adapter
+from adapterctl.checkpoints.bitsandbytes import Scheme
+from adapterctl.documents import digest_of
 from adapterctl.errors import InputError
 from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Graph, Template
@@ -18,6 +20,16 @@ from adapterctl.exporters.onnx.weights.recipes import TYPES, Array, Recipe
 from adapterctl.exporters.onnx.weights.writing import Merger
 
 FOLDER = "adapters"
+SEAL = np.zeros(1, np.float32)  # Only its name matters.
+
+
+def seal_of(fingerprint: str, trained_on: Scheme | None) -> str:
+    """The name of an input that the graph does not use, and that each of its adapters fills.
+
+    ONNX Runtime checks an adapter's names and shapes, and nothing else. With this it refuses one
+    that was made for other weights, and its error quotes the name.
+    """
+    return f"made_for_base_{digest_of([fingerprint, str(trained_on)])[:16]}"
 
 
 def names_for(adapters: Sequence[Adapter]) -> list[str]:
@@ -60,7 +72,9 @@ def replaced(graph: Graph, adapted: Source, base: Source) -> Iterator[str]:
             yield name
 
 
-def write(template: Template, adapted: Source, base: Source, name: str, folder: Path) -> list[str]:
+def write(
+    template: Template, adapted: Source, base: Source, seal: str, name: str, folder: Path
+) -> list[str]:
     """``template`` is the traced one. Returns the files' names."""
     import onnxruntime
 
@@ -68,6 +82,7 @@ def write(template: Template, adapted: Source, base: Source, name: str, folder: 
     for file, graph in template.graphs.items():
         wholes = replaced(graph, adapted, base)
         tensors = {n: arranging.whole(graph.weights[n], Merger(adapted)) for n in wholes}
+        tensors[seal] = SEAL
         for site in (site for site in graph.sites if site not in tensors):
             tensors |= zip(factor_names(site), _factors(graph.weights[site], adapted), strict=False)
         if not all(np.isfinite(values).all() for values in tensors.values()):

@@ -53,7 +53,7 @@ class Edits:
 
     ties: dict[str, str]
     bits: int | None = None
-    swappable: bool = False
+    seal: str | None = None  # Only a swappable graph has one. See `swapping.seal_of`.
     inputs: list[str] = field(default_factory=list)  # Weights that an adapter file may replace.
 
 

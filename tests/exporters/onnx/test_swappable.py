@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 import adapterctl
 from tests.support import graphs
-from tests.support.files import contents, read_json
+from tests.support.files import contents, edit_tensors, read_json
 from tests.support.graphs import BUILT, gap
 from tests.support.zoo import Tiny
 
@@ -45,6 +45,24 @@ def test_a_later_adapter_fits_an_earlier_graph(built, runs, tmp_path, out):
         assert contents(later)[name] == contents(out)[name]
     found = graphs.logits(out, adapter=later / "adapters/patterns.onnx_adapter")
     assert gap(found, runs["patterns"].logits) < 1e-5
+
+
+@pytest.mark.parametrize("other", ["weights", "quantised"])
+def test_a_file_for_another_base_of_the_same_shape_is_refused(built, trained, other, tmp_path, out):
+    adapterctl.export_onnx(trained.folder, out, swappable=True, verify=False)
+    options = {"base": built.folder, "trained_on": "nf4"}
+    if other == "weights":
+        options = {"base": shutil.copytree(built.folder, tmp_path / "base")}
+        weights = options["base"] / "model.safetensors"
+        edit_tensors(weights, lambda found: found["model.norm.weight"].add_(1))
+    adapterctl.export_onnx([], graph := tmp_path / "graph", swappable=True, verify=False, **options)
+    file = out / "adapters/support.onnx_adapter"
+    with pytest.raises(Exception, match="made_for_base_"):
+        graphs.logits(graph, adapter=file)
+    adapters = graphs.genai_adapters(model := graphs.genai_model(graph))
+    adapters.load(str(file), "support")
+    with pytest.raises(RuntimeError, match="made_for_base_"):
+        graphs.generator(model, adapters, "support")
 
 
 def test_a_fused_layer_that_the_graph_splits_gets_its_share_of_the_factors(tmp_path, out):
