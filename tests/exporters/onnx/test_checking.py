@@ -15,14 +15,18 @@ from tests.support.files import edit_json, read_json
 from tests.support.graphs import BUILT
 from tests.support.zoo import Tiny
 
+DTYPES = ("float32", "float16")
+
 
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):
-    """An adapter on a base with Mistral's window, whose sound export has passed."""
+    """An adapter on a base with Mistral's window, whose sound exports have passed."""
     folder = tmp_path_factory.mktemp("windowed")
     settings = BUILT | {"sliding_window": 4096, "max_position_embeddings": 8192}
     base = Tiny("qwen2", folder / "base", model_class="MistralForCausalLM", **settings)
-    adapterctl.export_onnx(adapter := base.train(folder / "adapter").folder, folder / "out")
+    adapter = base.train(folder / "adapter").folder
+    for dtype in DTYPES:
+        adapterctl.export_onnx(adapter, folder / dtype, dtype=dtype)
     return adapter
 
 
@@ -92,8 +96,9 @@ def test_a_weight_that_overflows_float16_stops_every_thread(built, tmp_path, out
     assert list(tmp_path.iterdir()) == [adapter]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("error", [-1, 1, 4000])
-def test_a_window_of_another_size_fails(windowed, error, tmp_path, monkeypatch):
+def test_a_window_of_another_size_fails(windowed, error, dtype, tmp_path, monkeypatch):
     def resized(*arguments):
         template = edited(*arguments)
         model = onnx.ModelProto.FromString((graph := template.graphs["model.onnx"]).model)
@@ -106,9 +111,9 @@ def test_a_window_of_another_size_fails(windowed, error, tmp_path, monkeypatch):
     edited = templates.edited
     monkeypatch.setattr(templates, "edited", resized)
     with pytest.raises(adapterctl.RefusedError) as failure:
-        adapterctl.export_onnx(windowed, tmp_path / "out")
-    [problem] = failure.value.problems
-    assert "past the window" in problem
+        adapterctl.export_onnx(windowed, tmp_path / "out", dtype=dtype)
+    assert all("past the window" in problem for problem in failure.value.problems)
+    assert "another size" in failure.value.problems[-1]
 
 
 def test_an_encoders_text_outgrows_its_window():

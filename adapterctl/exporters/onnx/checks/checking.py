@@ -20,8 +20,9 @@ from adapterctl.runtime.loading import Reference
 
 _TOLERANCE = {"F32": 1e-3, "F16": 2e-2}
 _SHARE_OF_LARGEST = {"F32": 2e-5, "F16": 2e-2}  # The tolerance, where outputs are large.
-# A made-up cache magnifies rounding tenfold, and a wrong window moves logits by their whole size.
+# A made-up cache magnifies rounding tenfold. `_has_another_window` sees what this lets through.
 _SHARE_PAST_THE_WINDOW = {"F32": 2e-3, "F16": 0.25}
+_TELLING = 0.01  # A wrong window must move logits by this share of their size to show in them.
 _STRENGTH_MARGIN = 0.25
 _INT8_ARITHMETIC = 0.25  # How far it may move the outputs, as a share of their size.
 
@@ -104,12 +105,21 @@ def _judge(runner: Runner, adapter: str | None, expected: Expected, dtype: str) 
         for case, difference in differences.items()
         if not difference <= allowed[case]
     ]
+    if any(_has_another_window(rows[0], expected) for c, _, rows in cases if c == PAST_THE_WINDOW):
+        problems.append(f"On {PAST_THE_WINDOW}, it behaves as if the window had another size.")
     differences.pop(PAST_THE_WINDOW, None)  # It is no text's.
     # However small the effect is beside the tolerance, a graph without it fails here.
     strength, distance = _share(found - base, wanted - base), _size(found - wanted, wanted - base)
     if strength is not None and not abs(strength - 1) <= _STRENGTH_MARGIN:
         problems.append(f"It shows {strength:.0%} of the adapter's effect.")
     return Parity(max(differences.values()), strength, distance, problems)
+
+
+def _has_another_window(row: Arrays, expected: Expected) -> bool:
+    """Whether it goes over halfway to a window that is off by one. Rounding has no such aim."""
+    wanted = expected.rounded[-1]["logits"].ravel()
+    error, moves = row["logits"].ravel() - wanted, (move.ravel() for move in expected.off_by_one)
+    return any((_share(error, m) or 0) > 0.5 for m in moves if (_size(m, wanted) or 0) > _TELLING)
 
 
 def _as_shipped(runner: Runner, adapter: str | None, expected: Expected, exact: Parity) -> Parity:

@@ -30,7 +30,7 @@ _WORTH_COLLECTING = 1_000_000  # Parameters. A collection takes longer than a ti
 class Expected:
     """For each row of the probe, and then for the one that follows its cache.
 
-    The last two have the quantiser's errors added to each layer.
+    The rounded ones have the quantiser's errors added to each layer.
     """
 
     probe: Probe
@@ -39,6 +39,7 @@ class Expected:
     attached: list[Arrays]
     rounded_base: list[Arrays]
     rounded: list[Arrays]
+    off_by_one: list[Array]  # How a narrower window, and a wider one, move the last row's logits.
 
 
 def expect(
@@ -58,6 +59,8 @@ def expect(
                 rounded_base = _respond(model, probe)
         attach(model, reference.attachments)
         wanted = attached = _respond(model, probe) if reference.attachments else base
+        caches = (windows.shifted(probe.cache, by) for by in (-1, 1) if probe.cache)
+        off_by_one = [_continue(model, probe, each) - attached[-1]["logits"] for each in caches]
         if rounded:
             with rounding(model, rounded, rounded.stored, conv1d):
                 wanted = _respond(model, probe)
@@ -65,7 +68,7 @@ def expect(
     del model
     if is_large:  # PEFT's layers refer to one another, so the weights would linger.
         gc.collect()
-    return Expected(probe, generates, base, attached, rounded_base, wanted)
+    return Expected(probe, generates, base, attached, rounded_base, wanted, off_by_one)
 
 
 def _probe(model: Any, reference: Reference, graph: onnx.GraphProto, padding: int) -> Probe:
@@ -104,12 +107,12 @@ def _respond(model: Any, probe: Probe) -> list[Arrays]:
         {name: v[: len(tokens)] if v.shape[:1] == (width,) else v for name, v in row.items()}
         for row, tokens in zip(rows, probe.inputs["input_ids"], strict=True)
     ]
-    return [*rows, _continue(model, probe)] if probe.cache else rows
+    return [*rows, {"logits": _continue(model, probe, probe.cache)}] if probe.cache else rows
 
 
-def _continue(model: Any, probe: Probe) -> Arrays:
-    cache = interfaces.cache_of({name: torch.from_numpy(v) for name, v in probe.cache.items()})
+def _continue(model: Any, probe: Probe, past: Arrays) -> Array:
+    cache = interfaces.cache_of({name: torch.from_numpy(v) for name, v in past.items()})
     tokens = torch.from_numpy(probe.inputs["input_ids"][0][None, :CONTINUED])
     mask = tokens.new_ones(1, probe.cached + CONTINUED)
     output = model(input_ids=tokens, attention_mask=mask, cache=cache, use_cache=True)
-    return {"logits": output.logits[0].numpy()}
+    return np.asarray(output.logits[0])

@@ -42,6 +42,11 @@ def made_up_cache(config: Any, graph: onnx.GraphProto, length: int) -> Arrays:
         _, heads, _, size = (axis.dim_value for axis in port.type.tensor_type.shape.dim)
         cache[port.name] = values = np.zeros((1, heads, window + _BEYOND, size), np.float32)
         if port.name.endswith(".value"):
-            edge = values[:, :, :_EDGE]
+            edge = values[:, :, 1:-1][:, :, :_EDGE]  # `shifted` takes either end to the other.
             edge += random.standard_normal(edge.shape, np.float32) * max(window * _WEIGHT, 1)
     return cache
+
+
+def shifted(cache: Arrays, positions: int) -> Arrays:
+    """To a model, it is as if the window were wider by so many. Full attention sees no change."""
+    return {n: np.roll(v, positions, 2) if n.endswith(".value") else v for n, v in cache.items()}
