@@ -103,7 +103,7 @@ def export_onnx(
     announce = on_step or (lambda _: None)
     obstacles.require_libraries()
     with io_errors(), Workers(threads, progress) as workers:
-        foresee = partial(screening.foresee, base, flags, form, workers, announce)
+        foresee = partial(screening.foresee, base, flags, form, announce)
         ingredients: list[Ingredient] = []
         if (model := _whole_model(given, base)) is None:
             ingredients, checkpoint = inputs.open_inputs(
@@ -117,7 +117,7 @@ def export_onnx(
                 foresee,
             )
         else:
-            screening.foresee(model, flags, form, workers, announce, [])
+            screening.foresee(model, flags, form, announce, [])
             checkpoint = _intact(open_checkpoint(model), workers)
         job = _plan(checkpoint, ingredients, flags, form, workers)
         measure = _prepare_check(job, threads) if verify else None

@@ -11,7 +11,6 @@ from adapterctl.errors import InputError, UsageError
 from adapterctl.exporters.onnx import folders, obstacles, rehearsals
 from adapterctl.merging.bases import TrainedBase, as_trained
 from adapterctl.merging.quantised.route import Quantisation
-from adapterctl.parallel import Workers
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +24,6 @@ def foresee(
     base: Location | None,
     flags: Quantisation,
     form: Form,
-    workers: Workers,
     announce: Callable[[str], None],
     adapters: list[Adapter],
 ) -> None:
@@ -42,7 +40,7 @@ def foresee(
     except (InputError, UsageError):  # Opening it in earnest says what is wrong, or gets further.
         return
     problems = of_form(trained, adapters, flags, form)
-    folders.refuse(trained, adapters, problems or rehearsals.obstacles(trained, workers, announce))
+    folders.refuse(trained, adapters, problems or rehearsals.obstacles(trained, announce))
 
 
 def trained_base(base: Checkpoint, adapters: list[Adapter], flags: Quantisation) -> TrainedBase:

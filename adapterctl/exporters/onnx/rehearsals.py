@@ -8,7 +8,6 @@ from adapterctl.documents import Json
 from adapterctl.exporters.onnx import senses, templates
 from adapterctl.exporters.onnx.builder import coverage
 from adapterctl.merging.bases import TrainedBase
-from adapterctl.parallel import Workers
 
 _KIND = "rehearsals"
 # With torch 2.13. An export tries them all the same, since a later one may do better.
@@ -24,19 +23,20 @@ def known_obstacles(base: TrainedBase) -> list[str]:
     return found or []
 
 
-def obstacles(base: TrainedBase, workers: Workers, announce: Callable[[str], None]) -> list[str]:
+def obstacles(base: TrainedBase, announce: Callable[[str], None]) -> list[str]:
     architecture, config = str(base.layout.architecture), base.stored.config
     copy = shallow(config)
     is_built = coverage.gap(architecture, senses.language(config)) is None
     # With no download to save, a model of two layers may as well fail in its own trace.
     is_quick = base.stored.shards and _depth(config) <= 2 * _depth(copy)
-    # A failure is tried again: it may have been for want of memory.
-    if is_built or is_quick or cache.get(_KIND, _key(base)) == []:
+    # A failure on record is always tried again, so that one made by chance does not last.
+    known = None if is_built else cache.get(_KIND, _key(base))
+    if not known and (is_built or is_quick or known == []):
         return []
     announce(f"Trying a layer of {architecture}.")
     from adapterctl.exporters.onnx.capture import weightless
 
-    cache.put(_KIND, _key(base), found := weightless.obstacles(architecture, copy, config, workers))
+    cache.put(_KIND, _key(base), found := weightless.obstacles(architecture, copy, config))
     return found
 
 

@@ -82,7 +82,7 @@ def test_quantising_takes_the_experts_and_leaves_their_router(made, name, bits, 
     assert gap(found, graphs.logits(out)[:, -1:]) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5", "gemma4", "lfm2"])
 def test_genai_swaps_an_adapter_that_leaves_the_experts_alone(made, name, tmp_path, out):
     base, _ = made(name)
     trained = families.train(base, tmp_path / "support", experts=False)

@@ -1,12 +1,12 @@
 """What torch.export can't follow is found on one layer, before the base is downloaded."""
 
 import pytest
+import torch
 import transformers
 
 import adapterctl
-from adapterctl.exporters.onnx import rehearsals
+from adapterctl.exporters.onnx import rehearsals, templates
 from adapterctl.exporters.onnx.capture import capturing, weightless
-from adapterctl.parallel import Workers
 from tests.support.files import run_cli
 from tests.support.zoo import Tiny
 
@@ -24,12 +24,27 @@ def test_longformer_is_refused_on_its_config_alone(hub, tmp_path, out):
     assert "can't be traced" in adapterctl.inspect(adapter, base=base.folder).exports["onnx"][0]
 
 
+def test_a_failure_by_chance_is_not_held_against_a_model(tmp_path, monkeypatch, out):
+    base = Tiny("gpt2", tmp_path / "base", n_layer=3, n_inner=24)
+    adapter = base.train(tmp_path / "adapter").folder
+
+    def verdict_after(trace, error):
+        monkeypatch.setattr(capturing, "_capture", trace)
+        with pytest.raises(error):
+            adapterctl.export_onnx(adapter, out)
+        return adapterctl.inspect(adapter, base=base.folder).exports["onnx"]
+
+    monkeypatch.setattr(templates, "traced", lambda *_: 1 / 0)  # It got past the rehearsal.
+    assert not verdict_after(lambda *_: torch.empty(1 << 58), MemoryError)
+    assert verdict_after(lambda *_: int("by chance"), adapterctl.InputError)
+    assert not verdict_after(lambda *_: None, ZeroDivisionError)
+
+
 @pytest.mark.parametrize(("damage", "depth"), [({}, 1), ({"n_head": 5}, 2)])
 def test_the_copy_is_traced_unless_it_does_not_run(tiny, damage, depth, monkeypatch):
     whole, tried = tiny("gpt2").load().config.to_dict(), []
     monkeypatch.setattr(capturing, "capture", lambda source, *_: tried.append(source.config))
-    with Workers(1) as workers:
-        weightless.obstacles("GPT2LMHeadModel", rehearsals.shallow(whole) | damage, whole, workers)
+    weightless.obstacles("GPT2LMHeadModel", rehearsals.shallow(whole) | damage, whole)
     assert [config["n_layer"] for config in tried] == [depth]
 
 

@@ -15,6 +15,8 @@ from adapterctl.exporters.onnx.sources import Source
 from adapterctl.exporters.onnx.templates import MODEL, Template
 from adapterctl.parallel import Workers
 
+_NO_MEMORY = "DefaultCPUAllocator"  # torch says so in a plain RuntimeError.
+
 
 def capture(source: Source, dtype: str, workers: Workers) -> Template:
     chatter = io.StringIO()  # The builder prints each layer, and torch any graph that it gives up.
@@ -31,6 +33,8 @@ def capture(source: Source, dtype: str, workers: Workers) -> Template:
         raise
     except Exception as error:  # A model's own code, and either exporter, can raise anything.
         cause = error.__cause__ or error
+        if isinstance(cause, MemoryError) or _NO_MEMORY in str(cause):  # No fault of the model's.
+            raise MemoryError from error
         raise InputError(
             f"{source.architecture} can't be traced to ONNX.",
             [f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"],

@@ -17,7 +17,7 @@ from adapterctl.merging.steps import Step
 from adapterctl.parallel import Workers
 
 
-def obstacles(architecture: str, shallow: Json, whole: Json, workers: Workers) -> list[str]:
+def obstacles(architecture: str, shallow: Json, whole: Json) -> list[str]:
     """Taking layers away breaks some models, and that must not be held against them."""
     config = shallow if _runs(architecture, shallow) else whole
     try:
