@@ -6,17 +6,19 @@ from pathlib import Path
 
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY, Kind, Scheme
 from adapterctl.documents import Json, read_document, read_object
-from adapterctl.errors import InputError, UsageError
+from adapterctl.errors import InputError, UsageError, some
 
 OWN_FILE = "adapterctl.json"
 """Holds ``{"trained_on": {"kind": "nf4", "block_size": 64, "double": true}}``, or null there."""
 
+_CARD = "README.md"
 # A line of a model card's list, or of YAML. A commented one does not match.
-_SETTING = re.compile(r"^[ \t]*(?:- )?(\w+):([^\n#]*)", re.MULTILINE)
+_SETTING = re.compile(r"(?<![^\r\n])[ \t]*(?:- )?(\w+):([^\r\n#]*)")
 _PREQUANTISED = re.compile(r"(-unsloth)?-bnb-4bit$", re.IGNORECASE)
-_LINES = bytes.maketrans(b"\r", b"\n")
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+_NULLS = ("none", "null", "~", "")
 _DEFAULT_SKIPS = ("none", "null", "[lm_head]")
+_LLAMA_FACTORY = {"finetuning_type", "quantization_bit"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,18 @@ class Training:
     source: str
     skips: bool = False  # It left other modules unquantised than transformers does by default.
     plain_prompts: bool = False  # Its prompts did not go through a chat template.
+    doubt: str | None = None  # Why the records can't be followed. `scheme` then means nothing.
+
+    def __str__(self) -> str:
+        return "unknown" if self.doubt else str(self.scheme or "none")
+
+    def require_certain(self, label: str) -> None:
+        if self.doubt:
+            raise InputError(
+                f"Can't tell which weights {label} was trained on.",
+                [self.doubt],
+                "Say which with --trained-on: nf4, fp4, int8, or none for 16-bit weights.",
+            )
 
     def as_json(self) -> Json:
         """As `OWN_FILE` has it."""
@@ -45,7 +59,11 @@ class Training:
 
 
 def is_evidence(name: str) -> bool:
-    return name in (OWN_FILE, "README.md") or name.endswith((".yml", ".yaml"))
+    return name in (OWN_FILE, _CARD) or _is_yaml(name)
+
+
+def _is_yaml(name: str) -> bool:
+    return name.endswith((".yml", ".yaml")) and not name.startswith("._")  # macOS's attributes.
 
 
 def find(folder: Path, digest: str, model_config: Json, base: str | None) -> Training | None:
@@ -59,18 +77,34 @@ def find(folder: Path, digest: str, model_config: Json, base: str | None) -> Tra
     declared = model_config.get(CONFIG_KEY)
     if isinstance(declared, dict) and (found := from_settings(declared, "config.json")):
         return found
-    for path in (*sorted(folder.glob("*.y*ml")), folder / "README.md"):
-        if is_evidence(path.name) and path.is_file():
-            # The settings are ASCII, in whichever encoding the prose around them is.
-            text = read_document(path).translate(_LINES, b"\0").decode("ascii", errors="ignore")
-            if found := from_settings(dict(_SETTING.findall(text)), path.name):
-                return found
-    return None
+    configs = sorted(path for path in folder.iterdir() if _is_yaml(path.name))
+    records = [record for path in configs if (record := _read(path))]
+    if doubtful := next((record for record in records if record.doubt), None):
+        return doubtful
+    if len({(record.scheme, record.skips) for record in records}) > 1:
+        claims = (f"{r.source} says {r}{' with modules skipped' * r.skips}" for r in records)
+        doubt = f"Its trainer configs disagree about quantisation: {some(claims, 10)}."
+        return Training(None, "its trainer configs", doubt=doubt)
+    return records[0] if records else _read(folder / _CARD)
+
+
+def _read(path: Path) -> Training | None:
+    if not path.is_file():
+        return None
+    # The settings are ASCII, so a stray byte in the prose around them does no harm.
+    text = read_document(path).decode("utf-8-sig", errors="replace")
+    if "\0" in text:
+        doubt = f"Its {path.name} may record a quantisation, but is not UTF-8. Save it as UTF-8."
+        return Training(None, path.name, doubt=doubt)
+    return from_settings(dict(_SETTING.findall(text)), path.name)
 
 
 def from_settings(settings: Json, source: str) -> Training | None:
     values = {name: re.sub(r"[\s\"']", "", str(value)).lower() for name, value in settings.items()}
     flags = {name: _FLAGS[value] for name, value in values.items() if value in _FLAGS}
+    # LLaMA-Factory's configs for chat and export have the same fields, but for do_train.
+    if flags.get("do_train") and _LLAMA_FACTORY & values.keys():
+        return _from_llama_factory(values, flags, source)
     axolotl = "base_model" in values and values.get("adapter") in ("lora", "qlora")
     if not (axolotl or {"load_in_4bit", "load_in_8bit"} & flags.keys()):
         return None
@@ -83,3 +117,16 @@ def from_settings(settings: Json, source: str) -> Training | None:
     kind: Kind = "fp4" if values.get("bnb_4bit_quant_type") == "fp4" else "nf4"
     double = flags.get("bnb_4bit_use_double_quant", flags.get("use_bnb_nested_quant", axolotl))
     return Training(Scheme(kind, double=double), source, skips)
+
+
+def _from_llama_factory(values: dict[str, str], flags: dict[str, bool], source: str) -> Training:
+    bits, method = values.get("quantization_bit", ""), values.get("quantization_method", "bnb")
+    if bits in _NULLS:
+        return Training(None, source)
+    if method not in ("bnb", "bitsandbytes") or bits not in ("4", "8"):
+        doubt = f"Its {source} says {bits[:9]}-bit {method[:20]}, which adapterctl can't redo."
+        return Training(None, source, doubt=doubt)
+    if bits == "8":
+        return Training(Scheme("int8"), source)
+    kind: Kind = "fp4" if values.get("quantization_type") == "fp4" else "nf4"
+    return Training(Scheme(kind, double=flags.get("double_quantization", True)), source)

@@ -58,6 +58,8 @@ def inspect(
     with io_errors(), Workers(threads) as workers:
         found = sources.read(adapter, workers, ignore_fields)
         problems = [*found.obstacles, *found.problems, *initialisations.problems(found, None)]
+        doubt = found.training.doubt if found.training else None
+        problems += [doubt] if doubt and not (trained_on or base) else []
         fingerprint = sizes = trained = None
         repairs = found.repairs
         if base is not None:
@@ -82,7 +84,7 @@ def inspect(
         digest=found.digest,
         kind=summary.kind_of(found),
         base=found.base,
-        trained_on=trained_on or (str(found.training.scheme or "none") if found.training else None),
+        trained_on=trained_on or (str(found.training) if found.training and not doubt else None),
         task=found.role.task,
         **vars(summary.outline(found)),
         modules=summary.measured_modules(found),

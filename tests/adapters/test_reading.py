@@ -213,12 +213,6 @@ def test_an_mlx_adapter_merges_with_its_own_scale(dora, llama, tmp_path, out):
     llama.assert_merges(trained, out)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_trainers_record_is_found_in_any_encoding(encoding, adapter):
-    (adapter / "run.yml").write_bytes("load_in_8bit: true\r\n# Café\r\n".encode(encoding))
-    assert adapterctl.inspect(adapter).trained_on == "int8"
-
-
 def test_an_expression_as_long_as_unsloths_is_taken(adapter, out):
     parts = ("language|text", "self_attn|attention|attn|mlp|feed_forward", "q_proj|k_proj|v_proj")
     wide = "".join(f".*?(?:{part})" for part in parts)

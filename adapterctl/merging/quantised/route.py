@@ -95,7 +95,7 @@ def _from_quantised(
         raise UsageError(f"{base.label} is {scheme}. Another format needs --requantize.")
     note = f"Merged into the decoded weights of the {scheme} base."
     for found in (adapter.training for adapter in adapters if adapter.training):
-        if found.scheme is None or found.scheme.kind != scheme.kind:
+        if not found.doubt and (found.scheme is None or found.scheme.kind != scheme.kind):
             note += f" Training used {found.scheme or '16-bit weights'}, says {found.source}."
     return Route(packed, scheme, wanted if flags.requantize else None, note, flags.fresh_scales)
 
@@ -133,6 +133,9 @@ def _training(adapters: Sequence[Adapter], flags: Quantisation) -> tuple[Scheme 
 
 def _record(adapters: Sequence[Adapter], strict: bool) -> Training | None:
     """``strict`` refuses records that can't be followed."""
+    for adapter in adapters:
+        if strict and adapter.training:
+            adapter.training.require_certain(adapter.label)
     known = {adapter.training.scheme: adapter.training for adapter in adapters if adapter.training}
     if strict and len(known) > 1:
         raise InputError(
