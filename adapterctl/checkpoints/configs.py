@@ -41,7 +41,7 @@ def _misshapen(section: Json) -> Iterator[str]:
 def _oversized(section: Json) -> Iterator[str]:
     for name, value in section.items():
         limit = MAX_LAYERS if _LAYERS.fullmatch(name) else MAX_LABELS * (name == "num_labels")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "label2id":  # A label can have any name.
             yield from _oversized(value)
         elif limit and isinstance(value, int) and value > limit:
             yield f"{name} is {str(value)[:60]}; the limit is {limit:,}."

@@ -1,6 +1,7 @@
 """The layout of a checkpoint of a known family, from its headers and config alone."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -10,9 +11,12 @@ from adapterctl.checkpoints.layout import Counted, Layout, Parameter, Place, Rol
 from adapterctl.checkpoints.tensors import Shape
 from adapterctl.documents import Json
 
-_BLOCK = re.compile(r"\.(\d+)\.")
+_BLOCK = re.compile(r"(.*?)\.(\d+)\.")  # Its stack, and its number there.
 _COUNTED: dict[str, Counted] = {"vocabulary": "vocabulary", "labels": "labels"}
-_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_DEPTHS = (
+    *("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    *("num_decoder_layers", "encoder_layers", "decoder_layers"),
+)
 
 
 def recognise(base: Checkpoint, role: Role, names: Collection[str]) -> Layout | None:
@@ -97,13 +101,16 @@ def _parameter(family: Family, name: str, shape: Shape) -> Parameter:
 
 def _is_ordinary(family: Family, body: dict[str, Parameter], config: Json) -> bool:
     """Whether it has the blocks and tokens that its config says, and no layer besides."""
-    blocks = {name: _BLOCK.search(name) for name in body}
-    depth = len({found[1] for found in blocks.values() if found})
+    blocks = {name: _BLOCK.match(name) for name in body}
+    stacks = Counter(stack for stack, _ in {found.groups() for found in blocks.values() if found})
+    declared = [config[key] for key in _DEPTHS if config.get(key) is not None]
+    layers = [name for name, found in body.items() if found.quantised]
     table = body.get(family.embedding)
     return (
-        depth > 0
-        and all(config.get(key, depth) == depth for key in _DEPTHS)
-        and all(blocks[name] for name, found in body.items() if found.quantised)
+        bool(stacks)
+        and all(depth in stacks.values() for depth in declared)
+        and all(depth in declared or not declared for depth in stacks.values())
+        and all(blocks[name] and name.endswith(".weight") for name in layers)
         and (table is None or len(table.shape) > 1)
         and config.get("vocab_size") in (None, table.shape[0] if table else None)
     )

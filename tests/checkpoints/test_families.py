@@ -100,6 +100,7 @@ def test_the_names_of_transformers_4_are_placed(tmp_path):
         ({"vocab_size": 70}, {}, []),
         ({"architectures": ["OtherForCausalLM"]}, {}, []),
         ({}, {"model.projector.weight": (4, 4)}, []),
+        ({}, {"model.layers.0.mlp.up_proj.weight_scale_inv": (1, 1)}, []),
         ({}, {}, ["model.layers.0.mlp.experts.*"]),
     ],
 )
@@ -107,6 +108,16 @@ def test_anything_out_of_the_ordinary_is_left_to_transformers(changes, extra, na
     config, shapes = saved("llama")
     base = outline(tmp_path, config | changes, shapes | extra)
     assert recognise(base, Role("CAUSAL_LM"), names) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "depth"), [("t5", "num_decoder_layers"), ("whisper", "decoder_layers")]
+)
+def test_a_decoder_has_a_depth_of_its_own(name, depth, tmp_path):
+    config, shapes = saved(name, **{depth: 3})
+    assert_agrees(outline(tmp_path, config, shapes), Role())
+    config, shapes = saved(name)
+    assert recognise(outline(tmp_path, config | {depth: 3}, shapes), Role(), []) is None
 
 
 @pytest.mark.parametrize(("model", "task"), [("gpt2", "CAUSAL_LM"), ("roberta-base", "SEQ_CLS")])

@@ -204,6 +204,11 @@ def test_a_base_config_past_a_limit(changes, cause, put):
     assert cause in str(survives(open_checkpoint, base, naming="config.json"))
 
 
+def test_a_label_is_not_taken_for_a_setting(put):
+    _, base = put({"base/config.json": LLAMA | {"label2id": {"depth": 3000}}})
+    assert open_checkpoint(base).config["label2id"] == {"depth": 3000}
+
+
 def test_an_old_pickle_is_read_unless_it_claims_gigabytes(tmp_path):
     sound = pickled(ones(FACTORS), _use_new_zipfile_serialization=False)
     (path := tmp_path / "model.bin").write_bytes(sound)
