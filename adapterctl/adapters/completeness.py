@@ -25,8 +25,8 @@ def problems(adapter: Adapter, layout: Layout, places: dict[str, Place]) -> list
         found.append(
             f"Its config targets {count(len(modules), 'module')} that it has no tensors for: "
             f"{some(modules)}. The save is incomplete, as one rank's share of a pipeline is, or "
-            "this base has more layers than its own. If they were left out on purpose, list them "
-            "in its config's exclude_modules."
+            "this base has more layers than its own. If they were left out on purpose, say so in "
+            "its config, with exclude_modules or layers_to_transform."
         )
     if modules := list(_unsaved(adapter, layout, places)):
         found.append(

@@ -86,7 +86,11 @@ class Patterns:
 
 
 def refuse_endless(config: Json, names: Collection[str], where: str) -> None:
-    """Some expressions take years on one name, and only a process of its own can be stopped."""
+    """Some expressions take years on one name, and only a process of its own can be stopped.
+
+    PEFT will match them with `re`. So a trial with `regex`, which has a timeout, would prove
+    nothing: it is done at once with many that `re` never finishes.
+    """
     fields = {
         **{f: [config[f]] for f in ("target_modules", "exclude_modules") if _is(config, f, str)},
         **{f: list(config[f]) for f in ("rank_pattern", "alpha_pattern") if _is(config, f, dict)},
