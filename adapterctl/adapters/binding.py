@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from adapterctl.adapters import completeness, experts, naming
+from adapterctl.adapters import checks, completeness, experts, naming
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.entries import unnested
 from adapterctl.adapters.updates import (
@@ -20,7 +20,7 @@ from adapterctl.adapters.updates import (
 )
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Layout, Parameter, Place, Role, layout_of
-from adapterctl.errors import InputError
+from adapterctl.errors import InputError, count
 
 _HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HINTED = 3  # Finding the nearest name is slow, and a few show the pattern.
@@ -96,11 +96,14 @@ def bind(adapter: Adapter, layout: Layout) -> Binding:
     places, strangers = _places(adapter, layout)
     binding = Binding(adapter, layout, [], repairs=list(_respelt(places)))
     binding.problems.extend(_unplaced(strangers, layout))
-    for entry in adapter.entries:
-        if isinstance(entry.update, Replacement) and (place := places.get(entry.target)):
-            parameter, shape = layout.parameters[place.parameter], entry.update.tensor.shape
-            if parameter.sized_by and len(shape) == len(parameter.shape):
-                binding.resized.setdefault(parameter.sized_by, shape[parameter.axis])
+    idle = [entry.module for entry in adapter.entries if entry.target not in places]
+    if idle and not strangers:
+        binding.repairs.append(
+            f"Left out {count(len(idle), 'module')} that the model lacks and that never trained, "
+            f"such as {idle[0]}."
+        )
+    for counted, number in _saved_sizes(adapter, layout, places):
+        binding.resized.setdefault(counted, number)
     for entry in adapter.entries:
         if place := places.get(entry.target):
             try:
@@ -120,8 +123,26 @@ def bind(adapter: Adapter, layout: Layout) -> Binding:
     return binding
 
 
+def _saved_sizes(
+    adapter: Adapter, layout: Layout, places: dict[str, Place]
+) -> Iterator[tuple[str, int]]:
+    """The vocabulary or the label count, by each tensor that it saved whole."""
+    # Llama 3.2 Vision's embedding has more rows than its head, so neither stands for both.
+    rows = {p.shape[p.axis] for p in layout.parameters.values() if p.sized_by == "vocabulary"}
+    for entry in adapter.entries:
+        if isinstance(entry.update, Replacement) and (place := places.get(entry.target)):
+            parameter, shape = layout.parameters[place.parameter], entry.update.tensor.shape
+            is_uneven = parameter.sized_by == "vocabulary" and len(rows) > 1
+            if parameter.sized_by and len(shape) == len(parameter.shape) and not is_uneven:
+                yield parameter.sized_by, shape[parameter.axis]
+
+
 def _places(adapter: Adapter, layout: Layout) -> tuple[dict[str, Place], dict[str, list[str]]]:
-    """The targets that have a place; and the others, each with the names that it could mean."""
+    """The targets that have a place; and the others, each with the names that it could mean.
+
+    The others don't count if none of them trained. transformers once built layers that it never
+    ran, such as the keys and values of Gemma 3n's last blocks, and PEFT wrapped those too.
+    """
     targeted = defaultdict(list)  # By module, in the order that PEFT wraps them.
     for name in layout.parameters if adapter.config.get("target_parameters") else ():
         if experts.targeted(adapter.config, name):
@@ -139,6 +160,9 @@ def _places(adapter: Adapter, layout: Layout) -> tuple[dict[str, Place], dict[st
     if len(ways) == 1:
         found |= {target: resolve(moved) for target, moved in ways[0].items()}
     places = {target: place for target, place in found.items() if place}
+    unplaced = (entry for entry in adapter.entries if entry.target not in places)
+    if places and not any(map(checks.changes_something, unplaced)):
+        return places, {}
     return places, {t: [way[t] for way in ways] for t in strangers if t not in places}
 
 

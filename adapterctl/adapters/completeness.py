@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def problems(adapter: Adapter, layout: Layout, places: dict[str, Place]) -> list[str]:
-    """``places`` has the place of each of the adapter's targets."""
+    """``places`` has the place of each of the adapter's targets that trained."""
     found = []
     if modules := sorted(_unadapted(adapter, layout, places), key=by_depth):
         found.append(
@@ -48,7 +48,9 @@ def _unadapted(adapter: Adapter, layout: Layout, places: dict[str, Place]) -> It
     adapted = [
         e.target for e in adapter.entries if isinstance(e.update, LowRank | Gain | ThroughPeft)
     ]
-    stacks = {_stack(places[target].parameter): _stack(target) for target in adapted}
+    stacks = {
+        _stack(places[target].parameter): _stack(target) for target in adapted if target in places
+    }
     for name, place in _without_tensors(layout, set(places.values())):
         if (stack := stacks.get(_stack(place.parameter))) is None or (own := _stack(name)) is None:
             continue

@@ -1,6 +1,7 @@
 """An adapter that lacks a part of what its config says was trained."""
 
 import pytest
+import torch
 
 import adapterctl
 from tests.merging.test_experts import per_expert_adapter
@@ -50,3 +51,17 @@ def test_a_tower_that_its_own_model_lacked_is_not_missed(tiny, tmp_path, out):
     folder = tiny("llava").train(tmp_path / "adapter", target_modules=["q_proj"]).folder
     drop(folder, "vision_tower")
     assert adapterctl.merge(folder, out, dry_run=True).tensors["updated"] == 2
+
+
+def test_a_layer_that_the_model_lacks_is_left_out_only_if_it_never_trained(llama, tmp_path, out):
+    def add_a_layer(up):
+        name = "base_model.model.model.layers.1.self_attn.unused.lora_{}.weight"
+        factors = {name.format("A"): torch.ones(4, 32), name.format("B"): torch.full((32, 4), up)}
+        edit_tensors(trained.folder / WEIGHTS, lambda found: found | factors)
+
+    trained = llama.train(tmp_path / "adapter")
+    add_a_layer(0.1)
+    with pytest.raises(adapterctl.InputError, match=r"unused\.weight is not in the base"):
+        adapterctl.merge(trained.folder, out)
+    add_a_layer(0.0)
+    assert "Left out 1 module " in " ".join(llama.assert_merges(trained, out).notes)

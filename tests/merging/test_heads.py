@@ -182,3 +182,11 @@ def test_another_task_does_not_inherit_the_old_labels(tmp_path, out):
     edit_json(out / "config.json", architectures=["GPT2LMHeadModel"])
     with pytest.raises(adapterctl.VerificationError, match="architectures"):
         adapterctl.verify(out, adapters=trained.folder)
+
+
+def test_an_embedding_with_more_rows_than_the_head_is_no_resize(tiny, tmp_path, out):
+    base = tiny("mllama")
+    trained = base.train(tmp_path / "adapter", modules_to_save=["embed_tokens", "lm_head"])
+    adapterctl.merge(trained.folder, out)
+    base.assert_behaves_like(out, trained)
+    assert read_json(out / "config.json") == read_json(base.folder / "config.json")

@@ -196,6 +196,17 @@ OTHER_FAMILIES = {
         },
         _ATTENTION,
     ),
+    "mllama": Family(
+        "MllamaForConditionalGeneration",
+        {
+            "text_config": _DECODER | {"cross_attention_layers": [1]},
+            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "attention_heads": 2}
+            | {"num_hidden_layers": 1, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+            | {"image_size": 8, "patch_size": 4, "vision_output_dim": 32},
+            "image_token_index": VOCABULARY,
+        },
+        ["down_proj"],
+    ),
     "distilbert": Family(
         "DistilBertForMaskedLM",
         {"vocab_size": VOCABULARY, "dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4},
