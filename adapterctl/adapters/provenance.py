@@ -54,8 +54,8 @@ class Training:
             scheme = None if found["trained_on"] is None else Scheme(**found["trained_on"])
         except (TypeError, UsageError) as error:
             raise InputError(f"{source} has an invalid trained_on.", [str(error)]) from error
-        flags = (bool(found.get(name)) for name in ("skips_modules", "plain_prompts"))
-        return cls(scheme, source, *flags)
+        skips, plain = (bool(found.get(name)) for name in ("skips_modules", "plain_prompts"))
+        return cls(scheme, source, skips, plain)
 
 
 def is_evidence(name: str) -> bool:
