@@ -10,10 +10,12 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
+from adapterctl.adapters.peft_layers import import_bitsandbytes
 from tests.support.files import ROOT, Matrices, unavailable
 from tests.support.hub import serving
 from tests.support.zoo import Tiny
 
+import_bitsandbytes()  # Before a test does, which would look for a kernel on the Hub.
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -94,7 +94,7 @@ def _settings(adapter: Adapter) -> Json:
         if name not in _LEFT_OUT and not _is_default(name, value)
     }
     if training := adapter.training:
-        found["trained_on"] = str(training.scheme or "none")
+        found["trained_on"] = str(training)
     return found
 
 

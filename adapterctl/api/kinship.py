@@ -60,6 +60,9 @@ def require_one_base(adapters: Sequence[Adapter], is_given: bool, workers: Worke
 
 def training(adapters: Sequence[Adapter], flags: Quantisation) -> Training | None:
     """The quantisation that their sum is for: what they record, unless the user says otherwise."""
+    for adapter in adapters:
+        if adapter.training and flags.trained_on is None:
+            adapter.training.require_certain(adapter.label)
     known = {adapter.training.scheme: adapter.training for adapter in adapters if adapter.training}
     if flags.trained_on is None and len(known) > 1:
         raise RefusedError(

@@ -59,3 +59,10 @@ def test_records_that_cannot_be_followed_stop_a_merge_until_it_is_told(files, ca
     assert (inspection.trained_on, inspection.problems) == (None, list(refusal.value.problems))
     assert adapterctl.merge(adapter, out, dry_run=True, trained_on="none").trained_on is None
     assert adapterctl.merge(adapter, out, trained_on="nf4").trained_on == "NF4 (block 64, double)"
+
+
+def test_nothing_is_derived_from_records_that_disagree(adapter, out):
+    (adapter / "a.yml").write_text(FACTORY)
+    (adapter / "b.yml").write_text(AXOLOTL)
+    with pytest.raises(adapterctl.InputError, match="disagree"):
+        adapterctl.resize(adapter, out, rank=1)
