@@ -1,14 +1,15 @@
-"""TIES and DARE, with PEFT's own functions.
+"""TIES and DARE, as PEFT defines them, but holding one dense update at a time.
 
 They act on the updates, never on each factor: an entry of A or B means nothing by itself, and the
 product of summed factors is not the sum of the products.
 """
 
-import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from adapterctl.adapters.updates import LowRank
 from adapterctl.checkpoints.layout import Place
@@ -16,7 +17,7 @@ from adapterctl.checkpoints.tensors import Float32Array
 from adapterctl.documents import digest_of
 from adapterctl.errors import UsageError
 
-_alone = threading.Lock()
+_Weighted = Iterable[tuple[float, Float32Array]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,20 +41,38 @@ class Pruning:
 
     def __call__(self, place: Place, updates: list[tuple[float, LowRank]]) -> Float32Array:
         """The dense result, from each adapter's weight and update."""
-        with _alone:  # They are slow to import, and their lazy modules are not safe for threads.
-            import torch
-            from peft.utils import merge_utils
-
         # An update that is subtracted votes with the sign that it ends with.
-        dense = [
-            torch.from_numpy((update.up * np.float32(np.sign(w) * update.scale)) @ update.down)
-            for w, update in updates
-        ]
-        weights = torch.tensor([abs(weight) for weight, _ in updates])
+        dense = ((abs(w), (u.up * np.float32(np.sign(w) * u.scale)) @ u.down) for w, u in updates)
+        shape = len(updates[0][1].up), updates[0][1].down.shape[1]
         if self.method == "ties":
-            return np.asarray(merge_utils.ties(dense, weights, self.density).numpy())
-        with _alone, torch.random.fork_rng(devices=[]):  # PEFT draws from the global generator.
-            # By name, so that the order in which threads get here does not count.
-            seed = int(digest_of([self.seed, place.parameter, place.expert])[:15], 16)
-            torch.default_generator.manual_seed(seed)
-            return np.asarray(merge_utils.dare_linear(dense, weights, self.density).numpy())
+            return self._ties(dense, shape)
+        # By name, so that the order in which threads get here does not count.
+        seed = int(digest_of([self.seed, place.parameter, place.expert]), 16)
+        return self._dare(dense, shape, np.random.default_rng(seed))
+
+    def _ties(self, updates: _Weighted, shape: tuple[int, int]) -> Float32Array:
+        """Both signs are summed, since the vote is not known until the end."""
+        vote, sums = np.zeros(shape, np.float32), np.zeros((2, *shape), np.float32)
+        voters = np.zeros_like(sums)
+        for weight, update in updates:
+            update *= self._largest(update)
+            vote += update
+            update *= weight
+            for side, agrees in enumerate((update > 0, update < 0)):
+                sums[side] += update * agrees
+                voters[side] += agrees
+        sums /= voters.clip(min=1, out=voters)
+        return np.where(vote >= 0, sums[0], sums[1])
+
+    def _largest(self, update: Float32Array) -> NDArray[np.bool_]:
+        sizes, kept = np.abs(update), int(self.density * update.size)
+        return sizes >= (np.partition(sizes, -kept, axis=None)[-kept] if kept else np.inf)
+
+    def _dare(
+        self, updates: _Weighted, shape: tuple[int, int], random: np.random.Generator
+    ) -> Float32Array:
+        total = np.zeros(shape, np.float32)
+        for weight, update in updates:
+            update *= random.random(shape, np.float32) < self.density
+            total += np.float32(weight / self.density) * update
+        return total

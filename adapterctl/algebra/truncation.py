@@ -10,6 +10,7 @@ from adapterctl.algebra.fits import Budget, Fit, Float64Array, balanced
 
 _RESOLUTION = 1e-13  # Of energy, for factors in float32.
 _ROUNDING = 1e-15  # Of energy, for an eigenvalue in float64.
+_CANCELLED = 1e-15  # Of its terms' sizes. A sum below this is only their rounding in float64.
 _INDEPENDENT = 1e-2  # The least share of a column's length that the earlier columns leave over.
 
 
@@ -26,6 +27,8 @@ def truncate(update: LowRank, budget: Budget) -> Fit:
     up, down = _factors(update)  # (out, rank), (rank, in)
     left, right = _triangle(up), _triangle(down.T)
     core = left @ right.T
+    if np.linalg.norm(core) < _CANCELLED * _before_cancelling(update):
+        core[:] = 0
     energies, outer = np.linalg.eigh(core @ core.T)
     energies, outer = energies[::-1], outer[:, ::-1]
     total = float(np.sum(core**2))
@@ -37,6 +40,12 @@ def truncate(update: LowRank, budget: Budget) -> Fit:
     found = balanced(up @ (right.T @ inner), values, (outer.T @ left) @ down)
     found = replace(found, on_embedding=update.on_embedding)
     return Fit(found, total, float(energies[rank:].sum()))
+
+
+def _before_cancelling(update: LowRank) -> float:
+    """The summed norms of its terms of rank 1."""
+    ups, downs = (np.einsum("ij,ij->j", f, f, dtype=np.float64) for f in (update.up, update.down.T))
+    return abs(update.scale) * float(np.sqrt(ups * downs).sum())
 
 
 def _dense(update: LowRank) -> Float64Array:

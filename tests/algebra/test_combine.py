@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -8,6 +9,9 @@ from peft.utils import merge_utils
 
 import adapterctl
 from adapterctl import InputError, RefusedError, UsageError
+from adapterctl.adapters.updates import LowRank
+from adapterctl.algebra.pruning import Pruning
+from adapterctl.checkpoints.layout import Place
 from tests.support.algebra import assert_computes, least_error, updates_of
 from tests.support.files import (
     WEIGHTS,
@@ -148,6 +152,25 @@ def test_ties_acts_on_the_updates_and_a_subtracted_one_votes_negated(pair, out):
         wanted = merge_utils.ties([first[name], -second[name]], torch.tensor([1.0, 2.0]), 0.3)
         assert distance(found, wanted) < 1e-4
     assert result.error < 1e-4
+
+
+@pytest.mark.parametrize("density", [1e-4, 0.2, 0.9])
+def test_ties_of_many_is_pefts(density):
+    random = np.random.default_rng(0)
+    downs, ups = (random.standard_normal((20, *shape), "f4") for shape in ((5, 30), (40, 5)))
+    weights = random.uniform(0.1, 3, 20).tolist()
+    updates = [(w, LowRank(a, b, 1.0)) for w, a, b in zip(weights, downs, ups, strict=True)]
+    found = Pruning("ties", density, 0)(Place("weight"), updates)
+    wanted = merge_utils.ties(list(torch.tensor(ups @ downs)), torch.tensor(weights), density)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("budget", [{}, {"rank": 2}, {"energy": 0.9}])
+def test_an_adapter_less_its_copy_is_nothing(budget, pair, tmp_path, out):
+    twin = shutil.copytree(first := next(iter(pair)), tmp_path / "twin")
+    result = adapterctl.combine([first, twin], out, weights=[1, -1], **budget)
+    assert max(update.abs().max() for update in updates_of(out).values()) < 1e-7
+    assert "The updates cancel out." in result.notes or not budget
 
 
 def test_dare_drops_and_rescales_by_its_seed_alone(pair, tmp_path):
