@@ -55,12 +55,21 @@ class LoRALinear(nn.Module):
             return y + _gradient_trap(y) if self.training and torch.is_grad_enabled() else y
         if not self.enabled:
             return y
-        down = linear(self.dropout(x), self.lora_A.to(x.dtype)).view(-1, self.r)
-        flat, up = y.reshape(-1, self.out_features), self.lora_B.to(x.dtype)
-        y = flat.addmm(self.scale * down, up.T).view(y.shape)
+        kept = self.dropout(x)
         if self.lora_magnitude_vector is None:
-            return y
-        return y + (self._gains() - 1).to(y.dtype) * (y if self.bias is None else y - self.bias)
+            return self._plus_update(y, kept)
+        # As in PEFT, dropout covers all that DoRA adds, so it costs a second product with the base.
+        dropping = self.dropout.training and self.dropout.p > 0
+        before = self.base(kept) if dropping else y
+        after = self._plus_update(before, kept)
+        unbiased = after if self.bias is None else after - self.bias.to(y.dtype)
+        added = (self._gains() - 1).to(y.dtype) * unbiased
+        return y + (after - before) + added if dropping else after + added
+
+    def _plus_update(self, y: Tensor, x: Tensor) -> Tensor:
+        down = linear(x, self.lora_A.to(x.dtype)).reshape(-1, self.r)
+        flat, up = y.reshape(-1, self.out_features), self.lora_B.to(x.dtype)
+        return flat.addmm(self.scale * down, up.T).view(y.shape).to(y.dtype)
 
     def delta_weight(self) -> Tensor:
         """What merging adds to the base's weight, in that weight's layout and at least float32."""

@@ -15,7 +15,7 @@ from adapterctl.adapters.updates import Entry, LowRank
 from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json, render
-from adapterctl.errors import InputError
+from adapterctl.errors import InputError, some
 from adapterctl.nn import linears, models
 from adapterctl.nn.lora import LoRALinear
 from adapterctl.nn.models import Model
@@ -88,7 +88,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
-    """Write the adapter for PEFT and adapterctl to read. ``fields`` go into its config."""
+    """Write the adapter for PEFT and adapterctl to read. ``fields`` go into its config.
+
+    If anything else in the model is trainable, this saves the LoRA and then raises ValueError.
+    """
     model = _unwrapped(model)
     files = lora_files(model, **fields)
     # PEFT's config has no place to say that the base was quantised, and a merge needs to know.
@@ -100,6 +103,14 @@ def save_lora(model: nn.Module, folder: Location, **fields: object) -> None:
     for name, data in files.items():
         (partial := path / f".{name}.partial").write_bytes(data)
         partial.replace(path / name)
+    own = models.lora_state_dict(model)
+    if lost := [
+        name for name, p in model.named_parameters() if p.requires_grad and name not in own
+    ]:
+        raise ValueError(
+            f"Saved the LoRA layers, but not these trainable parameters: {some(lost)}. Save them "
+            "yourself, and freeze them with mark_only_lora_trainable before save_lora."
+        )
 
 
 def load_lora(model: Model, adapter: Location) -> Model:

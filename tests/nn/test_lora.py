@@ -58,6 +58,37 @@ def test_gradients_match_the_closed_form(rslora, scale):
     torch.testing.assert_close(x.grad, upstream @ (layer.base.weight + scale * up @ down))
 
 
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("kind", ["linear", "4-bit"])
+def test_under_autocast_it_gives_its_bases_type_and_shape(kind, dora):
+    layer = trained(base_layer(kind), dora=dora)
+    for x in (rows(), rows()[0, 0], rows().transpose(0, 1)):
+        with torch.autocast("cpu"):
+            found, bare = layer(x), layer.base(x)
+        assert (found.dtype, found.shape) == (bare.dtype, bare.shape)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_dropout_falls_where_it_does_in_peft(dora, out):
+    ours = torch.nn.Sequential(trained(base_layer("linear"), dropout=0.5, dora=dora))
+    nn.save_lora(ours, out)
+    bare = torch.nn.Sequential(base_layer("linear"))
+    results = []
+    for model in (ours, peft.PeftModel.from_pretrained(bare, out, is_trainable=True)):
+        torch.manual_seed(3)
+        (y := model.train()(rows())).square().sum().backward()
+        results.append([y, *(p.grad for p in model.parameters() if p.requires_grad)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_trained_head_is_not_left_out_in_silence(out):
+    model = nn.apply_lora(own_model(), 4, 8, ["0"])
+    model[1].requires_grad_(True)
+    with pytest.raises(ValueError, match=r"but not these trainable parameters: 1\.1\.weight"):
+        nn.save_lora(model, out)
+    assert (out / "adapter_model.safetensors").exists()
+
+
 def test_the_forward_pass_never_forms_the_whole_update():
     from torch.utils.flop_counter import FlopCounterMode
 
