@@ -8,6 +8,7 @@ from adapterctl.adapters.targets import Targets
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.sharding import parse_size
 from adapterctl.errors import UsageError, io_errors
+from adapterctl.exporters.vllm import slots
 from adapterctl.training import planning, settings, shapes
 from adapterctl.training.planning import HALF, USABLE, MethodPlan, Workload
 
@@ -46,6 +47,8 @@ class ServingPlan:
     load_seconds: float
     miss_rate: float
     paging_seconds: float  # For each request, on average.
+    slot_bytes: int | None  # What one takes in vLLM. None for a rank that it does not serve.
+    max_loras: int
 
 
 def plan_train(
@@ -105,6 +108,8 @@ def plan_serve(
     capacity = max(free // each, 0)
     resident, seconds = min(capacity, adapters), each / (bandwidth * 1e9)
     misses = 1 - resident / adapters  # When all are equally popular, which is the worst case.
+    everywhere = planning.adapted_layers(shape, settings.names(None))
+    slot = HALF * planning.lora_parameters(everywhere, slots.rank_for(rank) or 0) or None
     return ServingPlan(
         base=os.fspath(base),
         gpu_bytes=gpu,
@@ -121,6 +126,8 @@ def plan_serve(
         load_seconds=seconds,
         miss_rate=misses,
         paging_seconds=misses * seconds,
+        slot_bytes=slot,
+        max_loras=min(max(free // slot, 0), adapters) if slot else 0,
     )
 
 

@@ -68,6 +68,9 @@ def _render_serving(plan: adapterctl.ServingPlan) -> Iterator[str]:
             f"{1e3 * plan.load_seconds:,.1f} ms a load, for up to {plan.miss_rate:.0%} of requests"
         )
         rows += [("room", f"{size(plan.free_bytes)}, for {plan.capacity:,}"), ("paging", paging)]
+        if plan.slot_bytes:
+            most = f"--max-loras {plan.max_loras:d}" if plan.max_loras else "none"
+            rows.append(("in vLLM", f"{size(plan.slot_bytes)} a slot, so {most} fits"))
     yield from table(rows)
 
 

@@ -108,6 +108,9 @@ def test_serving(config):
     plan = adapterctl.plan_serve(config(), gpu_memory=24, **options)
     assert (plan.adapter_bytes, plan.kv_bytes) == (32 << 20, 4 << 30)
     assert plan.resident == (21.6e9 - 2 * 6_738_415_616 - (4 << 30)) // (32 << 20) == 114
+    every_layer = adapterctl.plan_serve(config(), gpu_memory=24, adapters=1).adapter_bytes
+    assert (plan.slot_bytes, plan.max_loras) == (every_layer, 47)
+    assert adapterctl.plan_serve(config(), gpu_memory=24, rank=9, **options).max_loras == 47
     assert plan.paging_seconds == pytest.approx(0.886 * (32 << 20) / 25e9)
     assert adapterctl.plan_serve(config(), gpu_memory="80GiB", **options).miss_rate == 0
     assert adapterctl.plan_serve(config(), gpu_memory=16, **options).resident == 0
