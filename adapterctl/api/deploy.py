@@ -97,7 +97,8 @@ def deploy(
         _opened(folder, server, base, trust_remote_code, threads) as (path, lock, live, expected),
         changing(live) as changes,
     ):
-        _require_same_template(lock, earlier)
+        if earlier:
+            _require_same_format(lock, earlier)
         root, present = (server_path or str(path.absolute())).rstrip("/"), changes.before.adapters
         prover = Prover(live, changes.before.base, expected)
         _conclude(path, lock, live, prover, [])  # A server with another base is left alone.
@@ -124,14 +125,17 @@ def deploy(
     )
 
 
-def _require_same_template(lock: Lock, earlier: Lock | None) -> None:
-    """Where a bundle has several, its clients apply them."""
-    if earlier and len(new := lock.chat_templates) == 1:
-        started_with, *others = earlier.chat_templates
-        if new != {None if others else started_with}:
+def _require_same_format(lock: Lock, earlier: Lock) -> None:
+    """A bundle with several chat templates or end tokens leaves them to its clients."""
+    (started_with, *others), new = earlier.chat_templates, lock.chat_templates
+    for what, differs in (
+        ("template", len(new) == 1 and new != {None if others else started_with}),
+        ("end token", not set(lock.stops) <= set(earlier.stops)),
+    ):
+        if differs:
             raise RefusedError(
-                "The bundle's chat template is not that of the bundle that it replaces.",
-                hint="A running server keeps its template. Start a new one from this bundle.",
+                f"The bundle needs another {what} than the bundle that it replaces.",
+                hint=f"A running server keeps its {what}. Start a new one from this bundle.",
             )
 
 

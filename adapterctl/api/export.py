@@ -20,7 +20,7 @@ from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.checkpoints.tensors import FLOAT_NAMES
 from adapterctl.documents import digest_of, render
 from adapterctl.errors import RefusedError, UsageError, io_errors, some
-from adapterctl.exporters import gguf, peft, plain, tokenizers
+from adapterctl.exporters import gguf, peft, tokenizers
 from adapterctl.exporters.vllm import bundle, launching, rules
 from adapterctl.exporters.vllm.bundle import Lock, Served
 from adapterctl.merging.quantised.route import Route
@@ -30,6 +30,8 @@ from adapterctl.paths import expanded
 
 if TYPE_CHECKING:
     from adapterctl.api.choices import ModelOptions
+
+_STOP = "Stop on it in each request."
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,22 +113,18 @@ def export_gguf(
             draft, binding = started
             source = binding.adapter
             tokenizer = tokenizers.difference(draft.base, source)
-            if found := plain.with_way_out(source, tokenizer.obstacles):
+            if found := gguf.base_obstacles(source, draft.trained_on, tokenizer):
                 raise RefusedError(f"Can't export {source.label}.", found)
             rank = gguf.write(draft.stage.path(file), binding, draft.base.config)
             draft.stage.put(prefix + gguf.MODELFILE, modelfile)
             draft.notes += [f"Its Modelfile is {prefix}{gguf.MODELFILE}, beside it."] * as_file
-            draft.notes += [*tokenizer.notes, *_about_prompts(source)]
+            draft.notes += [f"{tokenizer.about_stops} {_STOP}"] if tokenizer.stops else []
+            draft.notes += _about_prompts(source)
             if (template := tokenizer.template) is not None:
                 draft.stage.put(name := f"{prefix}chat_template.jinja", template.encode())
                 draft.notes.append(
                     f"Its chat template is not the base's. Pass --chat-template-file {name} to "
                     "llama-server. Ollama needs it restated as a TEMPLATE."
-                )
-            if draft.trained_on:
-                draft.notes.append(
-                    f"It was trained on the base in {draft.trained_on}, which llama.cpp lacks. "
-                    "For the same weights, convert the output of `adapterctl merge`."
                 )
         made = Exported(source.label, source.digest, [], file, rank, "float32")
         return _result(output, draft, [made])
@@ -220,21 +218,18 @@ def export_vllm(
             bundle.check_names([candidate.label for candidate in chosen], served, base)
             bundler.name(written, [entry.folder for entry in served])
             list(workers.map(lambda name: draft.stage.put(name, copied[name]), copied))
-            lock = Lock(base=draft.base_record, trained_on=route.trained_on, adapters=served)
+            stops = sorted(written[0].tokenizer.stops) if uniform else []
+            lock = Lock(
+                base=draft.base_record, trained_on=route.trained_on, adapters=served, stops=stops
+            )
             draft.stage.put(bundle.LOCK, lock.render())
-            stops = written[0].tokenizer.stops if uniform else ()
-            launch = launching.Launch(lock, base, include_base, max(sizes), max_loras, stops)
-            launch.write(draft.stage)
+            launching.Launch(lock, base, include_base, max(sizes), max_loras).write(draft.stage)
             if with_probes:
                 staged = draft.stage.folder
                 expected = expectations.compute(staged, lock, base, trust_remote_code, workers)
                 draft.stage.put(bundle.PROBES, expected.render())
             draft.settings |= {"stable_names": stable_names, "include_base": include_base}
-            draft.notes += [
-                *notes,
-                *_about_adapters(written, served, uniform),
-                *_about_slots(launch),
-            ]
+            draft.notes += [*notes, *_about_adapters(written, served, uniform)]
             draft.notes += _about_base(route, bool(include_base or base.repository))
     each = [
         Exported(w.candidate.label, s.digest, s.names, s.folder, s.rank, FLOAT_NAMES[w.dtype])
@@ -260,7 +255,9 @@ def _about_adapters(written: list[Written], served: list[Served], uniform: bool)
     about: dict[str, list[str]] = {}
     for item, entry in zip(written, served, strict=True):
         notes = [*item.notes, *_about_prompts(item.ingredient.adapter)]
-        notes += [] if uniform else item.tokenizer.notes
+        if item.tokenizer.stops:
+            outcome = "The server is set to stop there, for the base too." if uniform else _STOP
+            notes.append(f"{item.tokenizer.about_stops} {outcome}")
         if entry.chat_template:
             outcome = (
                 "The server is set to use it."
@@ -271,11 +268,6 @@ def _about_adapters(written: list[Written], served: list[Served], uniform: bool)
         for note in notes:
             about.setdefault(note, []).append(item.candidate.label)
     yield from (f"{some(labels)}: {note}" for note, labels in about.items())
-
-
-def _about_slots(launch: launching.Launch) -> Iterator[str]:
-    if launch.max_loras and launch.max_loras <= (names := len(launch.lock.names)):
-        yield f"On a CPU, vLLM gives the base an adapter unless --max-loras is over {names}."
 
 
 def _about_prompts(adapter: Adapter) -> Iterator[str]:

@@ -40,7 +40,8 @@ def _for_vllm(adapter: Adapter, base: TrainedBase | None) -> list[str]:
 def _for_gguf(adapter: Adapter, base: TrainedBase | None) -> list[str]:
     if (found := _once_reduced(gguf.obstacles, adapter, base)) or base is None:
         return found
-    return plain.with_way_out(adapter, tokenizers.difference(base.stored, adapter).obstacles)
+    tokenizer = tokenizers.difference(base.stored, adapter)
+    return gguf.base_obstacles(adapter, base.route.trained_on, tokenizer)
 
 
 TARGETS: dict[str, Target] = {

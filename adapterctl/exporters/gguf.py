@@ -12,11 +12,13 @@ from adapterctl.adapters import checks
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.binding import Binding
 from adapterctl.adapters.updates import LowRank
+from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.layout import Layout
 from adapterctl.checkpoints.tensors import Float32Array, Tensor
 from adapterctl.documents import Json
 from adapterctl.errors import InputError, UsageError, count, install_hint, some
 from adapterctl.exporters import plain
+from adapterctl.exporters.tokenizers import Difference
 
 SUFFIX = ".gguf"
 FILE, MODELFILE = f"adapter{SUFFIX}", "Modelfile"
@@ -76,6 +78,17 @@ def obstacles(adapter: Adapter, binding: Binding | None) -> list[str]:
         ]
     ):
         found.append(f"llama.cpp can't update {count(len(lost), 'module')}: {some(lost)}.")
+    return plain.with_way_out(adapter, found)
+
+
+def base_obstacles(adapter: Adapter, trained_on: Scheme | None, tokenizer: Difference) -> list[str]:
+    """Why llama.cpp can't have the base as the adapter was trained on it."""
+    found = tokenizer.obstacles
+    if trained_on:
+        found.append(
+            f"It was trained on the base in {trained_on}, which llama.cpp lacks. It does something "
+            "else on the 16-bit base, for which --trained-on none exports it all the same."
+        )
     return plain.with_way_out(adapter, found)
 
 

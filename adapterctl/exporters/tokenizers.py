@@ -1,6 +1,7 @@
 """How an adapter's tokenizer differs from the base's, which is the only one that a server loads."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from adapterctl.merging.companions import Files, added_tokens, document, output_
 from adapterctl.merging.configs import text_section
 
 GENERATION = "generation_config.json"
-_SETTINGS = folders.TOKENIZER_SETTINGS[0]
+_SETTINGS, _SPECIAL_TOKENS, _ = folders.TOKENIZER_SETTINGS
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +34,9 @@ class Difference:
         )
 
     @property
-    def notes(self) -> list[str]:
+    def about_stops(self) -> str:
         end = self.end_token or f"number {some(map(str, sorted(self.stops)))}"
-        note = f"Its end token is {end}, not the base's. Stop on it in each request."
-        return [note] if self.stops else []
+        return f"Its end token is {end}, not the base's."
 
 
 def difference(base: Checkpoint, adapter: Adapter) -> Difference:
@@ -56,12 +56,15 @@ def _compare(base: Checkpoint, adapter: Adapter) -> Difference:
     # Naming one of the base's own tokens as padding lists it among the added ones.
     known = (words := _vocabulary(before)) | added_tokens(before)
     ids = (_vocabulary(after) if words else {}) | added_tokens(after)
+    if not words:  # SentencePiece's file is not read, so its special tokens are known by name.
+        named = _special_tokens(before).values()
+        known = {token: number for token, number in ids.items() if token in named} | known
     new = [token for token, number in ids.items() if known.get(token) != number]
     end = end if end != end_token(before) else None
     stops = {*_stops(base, after), *([known[end]] if end in known else [])}
     stops -= {*_stops(base, before), known.get(str(end_token(before)), -1)}
     return Difference(
-        own if own != template(before) else None,
+        None if own is None or _as_read(own) in map(_as_read, _templates(before)) else own,
         end,
         frozenset(stops),
         tuple(new),
@@ -86,23 +89,37 @@ def _vocabulary(files: Files) -> dict[str, int]:
             return ids
         case {"model": {"vocab": list(pieces)}}:  # Unigram's, each with its score.
             return {str(p[0]): n for n, p in enumerate(pieces) if isinstance(p, list) and p}
-    return {}
+    return {token: n for token, n in document(files, "vocab.json").items() if type(n) is int}
 
 
 def template(files: Files) -> str | None:
+    return next(_templates(files), None)
+
+
+def _templates(files: Files) -> Iterator[str]:
+    """A processor's may differ from its tokenizer's, and saving either makes its own the first."""
     if (file := files.get(folders.TEMPLATES[0])) is not None:
-        return (read_document(file) if isinstance(file, Path) else file).decode(errors="replace")
-    found = (document(files, folders.TEMPLATES[1]) or document(files, _SETTINGS)).get(
-        "chat_template"
-    )
-    if isinstance(found, list):
-        named = {str(t.get("name")): t.get("template") for t in found if isinstance(t, dict)}
-        found = named.get("default")
-    # JSON can hold half a surrogate pair, which no file can.
-    return found.encode(errors="replace").decode() if isinstance(found, str) else None
+        yield (read_document(file) if isinstance(file, Path) else file).decode(errors="replace")
+    for name in (folders.TEMPLATES[1], _SETTINGS):
+        found = document(files, name).get("chat_template")
+        if isinstance(found, list):
+            named = {str(t.get("name")): t.get("template") for t in found if isinstance(t, dict)}
+            found = named.get("default")
+        if isinstance(found, str):  # JSON can hold half a surrogate pair, which no file can.
+            yield found.encode(errors="replace").decode()
+
+
+def _as_read(template: str) -> str:
+    """Jinja takes every kind of line end alike, and drops the last."""
+    return re.sub(r"\r\n?", "\n", template).removesuffix("\n")
 
 
 def end_token(files: Files) -> str | None:
-    token = document(files, _SETTINGS).get("eos_token")
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
+    return _special_tokens(files).get("eos_token")
+
+
+def _special_tokens(files: Files) -> dict[str, str]:
+    """By role."""
+    settings = document(files, _SPECIAL_TOKENS) | document(files, _SETTINGS)
+    texts = {role: t.get("content") if isinstance(t, dict) else t for role, t in settings.items()}
+    return {role: t for role, t in texts.items() if role.endswith("_token") and isinstance(t, str)}

@@ -118,17 +118,22 @@ def test_names_and_paths_stay_text_in_yaml_and_the_shell(llama, tmp_path):
 def test_a_cpu_always_has_a_slot_spare_and_a_gpu_has_at_most_eight(llama, fleet, tmp_path, out):
     fleet.append(llama.train(tmp_path / "fourth", seed=4).folder)
     adapterctl.export_vllm(fleet, out, stable_names=True)
-    assert settings_of(out)["max-loras"] == 9
+    gpu_only = "vllm.v1.worker.gpu_worker.Worker"
+    assert (settings_of(out)["max-loras"], settings_of(out)["worker-cls"]) == (8, gpu_only)
 
     def flags(*arguments, **environment):
         return " ".join(started(out, *arguments, **environment)[2:-2])
 
-    assert flags("org/base", "-q") == "org/base --max-loras 8 --max-cpu-loras 16 -q"
-    assert flags(VERSION="0.31.0+cpu") == flags(VLLM_TARGET_DEVICE="CPU") == ""
+    logged = "WARNING about the CPU\n0.31.0"
+    assert flags("org/base", "-q", VERSION=logged) == "org/base --worker-cls auto -q"
+    on_cpu = "--worker-cls auto --max-loras 9 --max-cpu-loras 16"
+    assert flags(VERSION="0.31.0+cpu") == flags(VLLM_TARGET_DEVICE="CPU") == on_cpu
+    adapterctl.export_vllm(fleet, out, max_loras=4, force=True)
+    assert (settings_of(out)["max-loras"], settings_of(out)["worker-cls"]) == (4, gpu_only)
+    assert "--max-loras 5" in flags(SYSTEM="Darwin")
+    adapterctl.export_vllm(fleet, out, max_loras=20, force=True)
+    assert "worker-cls" not in settings_of(out)
     assert flags(SYSTEM="Darwin", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") == "--max-num-seqs 1"
-    notes = adapterctl.export_vllm(fleet, out, max_loras=4, force=True).notes
-    assert (settings_of(out)["max-loras"], flags()) == (4, "")
-    assert any("unless --max-loras is over 4" in note for note in notes)
 
 
 @pytest.mark.parametrize(
@@ -253,6 +258,11 @@ def test_the_server_gets_the_base_as_it_was_trained(fleet, out):
     record(fleet[1], "nf4")
     with pytest.raises(adapterctl.RefusedError, match="quantised differently"):
         adapterctl.export_vllm(fleet, out, threads=1)
+    with pytest.raises(adapterctl.RefusedError, match=r"llama\.cpp lacks.*adapterctl merge"):
+        adapterctl.export_gguf(fleet[1], out)
+    base = read_json(fleet[1] / "adapter_config.json")["base_model_name_or_path"]
+    assert "llama.cpp lacks" in adapterctl.inspect(fleet[1], base=base).exports["gguf"][0]
+    adapterctl.export_gguf(fleet[1], out.with_suffix(".gguf"), trained_on="none")
     adapterctl.export_vllm(fleet[1], out)
     assert settings_of(out)["quantization"] == "bitsandbytes"
     adapterctl.export_vllm(fleet, out, trained_on="none", force=True)
@@ -295,7 +305,7 @@ def test_the_server_stops_at_an_end_token_that_all_the_adapters_share(tmp_path, 
     for folder in folders[:2]:
         save_tokenizer(folder)
         edit_json(folder / "tokenizer_config.json", eos_token="?")
-    adapterctl.export_vllm(folders[:2], out)
+    assert "for the base too" in " ".join(adapterctl.export_vllm(folders[:2], out).notes)
     given = out / settings_of(out)["generation-config"]
     loaded = transformers.GenerationConfig.from_pretrained(given)
     assert (loaded.eos_token_id, loaded.max_new_tokens) == ([2, 1, 3], 7)
@@ -304,6 +314,25 @@ def test_the_server_stops_at_an_end_token_that_all_the_adapters_share(tmp_path, 
     edit_json(folders[1] / "tokenizer_config.json", eos_token="<s>")  # The base stops there too.
     adapterctl.export_vllm(folders[1:], out, force=True)
     assert "generation-config" not in settings_of(out)
+
+
+@pytest.mark.parametrize("kept_as", ["vocab.json", "tokenizer.model", "a processor's", "CRLF"])
+def test_the_bases_tokenizer_saved_again_is_still_the_bases(kept_as, tmp_path, out):
+    base = talker(tmp_path / "base")
+    folders = [base.train(tmp_path / f"a{seed}", seed=seed).folder for seed in range(2)]
+    save_tokenizer(folders[0])
+    template, fast = base.folder / "chat_template.jinja", base.folder / "tokenizer.json"
+    if kept_as == "CRLF":
+        template.write_bytes(template.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    elif kept_as == "a processor's":
+        edit_json(base.folder / "tokenizer_config.json", chat_template=template.read_text())
+        template.unlink()
+        (base.folder / "chat_template.json").write_text('{"chat_template": "{{ images }}"}')
+    else:
+        (base.folder / kept_as).write_text(json.dumps(read_json(fast)["model"]["vocab"]))
+        fast.unlink()
+    adapterctl.export_vllm(folders, out)
+    assert not settings_of(out).keys() & {"chat-template", "generation-config"}
 
 
 def test_a_vocabulary_that_is_not_the_bases_is_refused(tmp_path, out):

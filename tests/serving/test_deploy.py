@@ -278,6 +278,16 @@ def test_a_given_base_is_run_once_and_a_template_is_noted(
     assert adapterctl.verify_server(out, server.url, base=llama.folder).passed
 
 
+def test_a_running_server_is_not_given_adapters_that_it_would_not_stop_for(
+    server, bundles, llama, tmp_path, out
+):
+    folder = llama.train(tmp_path / "a").folder
+    (folder / "generation_config.json").write_text('{"eos_token_id": 9}')
+    adapterctl.export_vllm(folder, out)
+    with left_as_it_was(server, adapterctl.RefusedError, "keeps its end token"):
+        adapterctl.deploy(out, server.url, base=llama.folder, replace=bundles[0])
+
+
 def test_a_password_in_the_address_is_refused_and_not_repeated(server, bundles):
     with pytest.raises(adapterctl.UsageError) as caught:
         adapterctl.verify_server(bundles[0], server.url.replace("//", "//me:hunter2@"))

@@ -26,7 +26,7 @@ from adapterctl.cli.frame import progress_bar, verb
     "--max-loras",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many adapters one batch may use. Default: all and one more; up to 8 on a GPU.",
+    help="How many adapters a GPU holds at once. Default: up to 8. `plan serve` says what fits.",
 )
 @click.option(
     "--allow-mixed-templates",

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from adapterctl.adapters.adapter import Adapter
@@ -45,6 +45,7 @@ class Lock:
     base: BaseRecord
     trained_on: Scheme | None
     adapters: list[Served]
+    stops: list[int] = field(default_factory=list)  # End tokens that it adds to the base's.
 
     @property
     def names(self) -> list[str]:

@@ -20,10 +20,8 @@ from adapterctl.checkpoints.layout import Place
 from adapterctl.errors import count, some
 from adapterctl.exporters import plain
 from adapterctl.exporters.tokenizers import Difference
+from adapterctl.exporters.vllm.slots import RANKS
 from adapterctl.merging.quantised.route import Route
-
-RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-"""The values that max_lora_rank may have."""
 
 ON_LOADING = Scheme("nf4", 64, double=True)
 """The only form that vLLM quantises a 16-bit base to with bitsandbytes."""
