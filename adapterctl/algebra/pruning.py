@@ -62,7 +62,7 @@ class Pruning:
                 sums[side] += update * agrees
                 voters[side] += agrees
         sums /= voters.clip(min=1, out=voters)
-        return np.where(vote >= 0, sums[0], sums[1])
+        return np.asarray(np.where(vote >= 0, sums[0], sums[1]), np.float32)
 
     def _largest(self, update: Float32Array) -> NDArray[np.bool_]:
         sizes, kept = np.abs(update), int(self.density * update.size)
