@@ -9,14 +9,16 @@ from adapterctl.errors import InputError
 
 MAX_SECONDS = 2  # Of processor time, on one text.
 _MOST_UNROLLED = 3_000_000
-_REPEAT = re.compile(r"\{(\d+)|\)\s*\+")
+_REPEAT = re.compile(r"\{(\d+)")
+_OF_GROUP = re.compile(r"[)\s]\{(\d+)|\)\s*\+")  # In verbose mode, space may come between.
 
 
 def checked(pattern: str) -> str:
     """Raises ValueError, with the reason. The syntax is that of `re`, which has no time limit."""
     # `regex` writes each repeat out as it compiles, and one inside another multiplies them.
-    counts = (float(least or 1) + 1 for least in _REPEAT.findall(pattern))
-    if len(pattern) * math.prod(counts) > _MOST_UNROLLED:
+    largest = max(map(float, _REPEAT.findall(_OF_GROUP.sub("", pattern))), default=0) + 1
+    nested = math.prod(float(least or 1) + 1 for least in _OF_GROUP.findall(pattern))
+    if len(pattern) * largest * nested > _MOST_UNROLLED:
         raise ValueError("has too many repeats. Write some of them with *")
     try:
         groups = max(re.compile(pattern).groups, regex.compile(pattern).groups)

@@ -185,3 +185,11 @@ def test_an_unknown_metric_needs_its_direction(tmp_path):
 def test_a_missing_suite_lists_the_built_in_ones():
     with pytest.raises(adapterctl.InputError, match=r"built-in ones: .*standard"):
         load_suite("standrad")
+
+
+def test_repeats_side_by_side_do_not_count_as_nested(tmp_path):
+    phone = r"\d{3}-\d{3}-\d{4}|\(\d{3}\) \d{3}-\d{4}|\d{10}|\d{4}-\d{2}-\d{2}"
+    task = {"name": "calls", "kind": "generate", "data": "rows.jsonl", "prompt": "Number:"}
+    rows = [{"answer": "Call (555) 010-0199 today."}]
+    path = write_suite(tmp_path, task | {"answer_extract": phone}, rows=rows)
+    assert load_suite(path).tasks[0].items[0].endings == ("(555) 010-0199",)
