@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from adapterctl.adapters import checks, folders, methods, peft_layers, settings
+from adapterctl.adapters import checks, methods, peft_layers, settings
+from adapterctl.adapters.vocabularies import vocabularies
 from adapterctl.errors import InputError
 from adapterctl.evaluation.subjects import Subject
 from adapterctl.merging.bases import as_trained
@@ -14,7 +15,7 @@ from adapterctl.runtime.loading import Reference
 
 def reference_to(subject: Subject, trust_remote_code: bool) -> Reference:
     """Raises InputError for whatever shows, before any weight is loaded, that it can't be run."""
-    if not subject.files.keys() & set(folders.VOCABULARIES):
+    if not vocabularies(subject.files):
         raise InputError(f"{subject.label} has no tokenizer to read the suite's text with.")
     scheme = subject.trained_on
     flags = Quantisation.trained_in(scheme)

@@ -9,6 +9,7 @@ from blake3 import blake3
 from adapterctl.adapters import checks, folders
 from adapterctl.adapters.adapter import Adapter
 from adapterctl.adapters.initialisations import RECOMPUTED
+from adapterctl.adapters.vocabularies import vocabularies
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.checkpoints.layout import Role
@@ -78,10 +79,12 @@ class Subject:
 
 def text_files(base: Checkpoint, adapters: list[Adapter]) -> dict[str, bytes]:
     """The tokenizer, chat template and own code that a merge of these would have."""
+    files = output_files(base, adapters, {})[0]
+    words = vocabularies(files)
     return {
         name: read_document(file) if isinstance(file, Path) else file
-        for name, file in sorted(output_files(base, adapters, {})[0].items())
-        if folders.is_companion(name) or ("/" not in name and name.endswith(".py"))
+        for name, file in sorted(files.items())
+        if folders.is_companion(name) or name in words or ("/" not in name and name.endswith(".py"))
     }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from adapterctl import cache
 from adapterctl.adapters.folders import TEMPLATES, VOCABULARIES
+from adapterctl.adapters.vocabularies import vocabularies
 from adapterctl.checkpoints.checkpoint import Checkpoint
 from adapterctl.documents import Json, digest_of, digest_of_file, read_document, read_object
 from adapterctl.errors import InputError
@@ -30,7 +31,7 @@ def digests(names: Collection[str], fetch: Callable[[str], Path]) -> dict[str, s
     if _FAST in names:
         parts |= _fast(fetch(_FAST))
     else:
-        parts |= {name: digest_of_file(fetch(name)) for name in VOCABULARIES if name in names}
+        parts |= {name: digest_of_file(fetch(name)) for name in vocabularies(names)}
     parts[_TEMPLATE] = _template(names, fetch, settings)
     return {part: digest_of(value)[:16] for part, value in parts.items() if value}
 
@@ -39,7 +40,7 @@ def inherited(parts: dict[str, str], own: Collection[str]) -> dict[str, str]:
     """Those that matter to an adapter which was saved with the files ``own``."""
     replaced: set[str] = set()
     for files, theirs in (
-        (VOCABULARIES, (_VOCABULARY, _FRAME, *VOCABULARIES)),
+        (VOCABULARIES, (_VOCABULARY, _FRAME, *vocabularies(parts))),
         ((_SETTINGS,), (*_TOKENS, _TEMPLATE)),  # The template may be among the settings.
         (TEMPLATES, (_TEMPLATE,)),
     ):
