@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from adapterctl.api import sources
+from adapterctl.api import matching, sources
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
 from adapterctl.api.subjects import SubjectFinder
@@ -44,6 +44,8 @@ class Judge:
             vacant = None if against is None or release else str(against)
             verdict = replace(verdict, sources=list(candidate.sources), vacant=vacant)
             if not candidate.has_chosen_start:
+                # A verdict on a folder reaches its versions by their base's fingerprint.
+                matching.fill_fingerprints(candidate.digest, candidate.checkpoint, workers)
                 self._evidence.record(candidate, verdict)
         return verdict
 

@@ -101,6 +101,17 @@ def _fingerprinted(pin: Pin, given: Checkpoint, workers: Workers) -> Pin:
     return pin
 
 
+def fill_fingerprints(digest: str, given: Checkpoint, workers: Workers) -> None:
+    """Of the Hub bases of an adapter's versions, where ``given`` is a copy of one."""
+    with Database().reading() as connection:
+        found = versions.with_digest(connection, digest)
+        pins = [bases.pin_of(connection, row) for row in found if row.fingerprint is None]
+    for pin in pins:
+        if measured := pinning.confirmed(pin, given, workers):
+            with Database().writing() as connection:
+                bases.save(connection, measured)
+
+
 def _differences(wanted: dict[str, str], found: dict[str, str]) -> list[str]:
     kinds = {
         "differ": [name for name in wanted if found.get(name, wanted[name]) != wanted[name]],

@@ -43,7 +43,8 @@ class Pin:
     @staticmethod
     def key_on_hub(repository: str, commit: str) -> str:
         """The key of what the Hub itself said of a commit. No manifest can take its place."""
-        return digest_of([repository, commit])
+        # Schema 0002's key had only the first two, and its rows have no tokenizer to pass on.
+        return digest_of([repository, commit, "tokenizer"])
 
     def measured(self, fingerprint: str, tensors: dict[str, str]) -> Self:
         return replace(self, base=replace(self.base, fingerprint=fingerprint), tensors=tensors)

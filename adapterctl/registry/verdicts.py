@@ -73,7 +73,6 @@ def deciding(rulings: list[Ruling], holder: str | None) -> Ruling | None:
     A failure against a release counts until there is a verdict against the holder itself.
     """
     compared = [ruling for ruling in rulings if holder and ruling.against]
-    counting = ([ruling for ruling in compared if ruling.against == holder] or compared) + rulings[
-        -1:
-    ]
+    with_holder = [ruling for ruling in compared if ruling.against == holder]
+    counting = (with_holder or compared) + rulings[-1:]
     return min(reversed(counting), key=lambda r: GRAVEST_FIRST.index(r.verdict), default=None)

@@ -6,7 +6,7 @@ import pytest
 from adapterctl.hub import has_hash
 from tests.support.files import ROOT, WEIGHTS, contents, edit_json, edit_tensors, read_json
 from tests.support.hub import RefusalError
-from tests.support.language import save_tokenizer
+from tests.support.language import save_tokenizer, write_suite
 from tests.support.zoo import Tiny
 
 
@@ -114,6 +114,18 @@ def test_a_hub_bases_tokenizer_is_pinned_and_travels_with_a_push(
     assert "chat template differs" in cli(
         "inspect", "tuned", "--base", base, env=elsewhere, fails=3
     )
+
+
+def test_a_folders_pass_counts_for_a_version_added_without_its_bases_weights(
+    hub, cli, trained, tmp_path
+):
+    task = {"name": "calls", "kind": "recorded", "metric": "f1", "min_gain": 0.1}
+    cli("protect", "prod", "--suite", write_suite(tmp_path, task))
+    assert cli("add", trained.folder, "support")["base"]["fingerprint"] is None
+    for score in (["f1=0.5", "--baseline"], ["f1=0.9"]):
+        cli("eval", "record", trained.folder, "--task", "calls", "--score", *score)
+    cli("gate", trained.folder, "--suite", "@prod")
+    assert cli("promote", "support", "prod")["version"] == 1
 
 
 def test_a_local_copy_with_the_pinned_hashes_saves_the_download(hub, cli, llama, trained, tmp_path):
