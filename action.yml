@@ -23,6 +23,9 @@ inputs:
   device:
     description: Such as cpu or cuda. By default, a GPU if there is one.
     default: auto
+  trust-remote-code:
+    description: Set it to true to run the model's own code, and a stored suite's lm-eval task files.
+    default: "false"
   extras:
     description: The extras to install, with commas between them, such as lm-eval,postgres,s3.
     default: ""
@@ -67,14 +70,16 @@ runs:
         AGAINST: ${{ inputs.against }}
         TRAINED_ON: ${{ inputs.trained-on }}
         DEVICE: ${{ inputs.device }}
+        TRUST: ${{ inputs.trust-remote-code }}
         REPORTS: ${{ inputs.reports }}
       run: |
         PATH="$RUNNER_TEMP/adapterctl/bin:$PATH"
         mkdir -p -- "$REPORTS"
         code=0
+        [ "$TRUST" = true ] || TRUST=
         adapterctl gate --suite="$SUITE" --device="$DEVICE" \
           ${BASE:+"--base=$BASE"} ${AGAINST:+"--against=$AGAINST"} \
-          ${TRAINED_ON:+"--trained-on=$TRAINED_ON"} \
+          ${TRAINED_ON:+"--trained-on=$TRAINED_ON"} ${TRUST:+--trust-remote-code} \
           --markdown="$REPORTS/gate.md" --junit="$REPORTS/gate.xml" --json \
           -- "$ADAPTER" > "$REPORTS/gate.json" || code=$?
         if [ -s "$REPORTS/gate.md" ]; then

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.evidence import Evidence
-from adapterctl.api.promotion import open_suite
+from adapterctl.api.promotion import open_to_run
 from adapterctl.api.subjects import SubjectFinder
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.documents import Json
@@ -48,7 +48,7 @@ def eval_run(
 ) -> Evaluation:
     """Score an adapter or a merged folder, and its base; or with no reference, ``base`` alone."""
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
-        loaded = open_suite(suite)
+        loaded = open_to_run(suite, trust_remote_code)
         subject = SubjectFinder(workers, cleanup, **model).open(reference)
         evaluator = Evaluator(loaded, Evidence(), Options(device, trust_remote_code, progress))
         evaluator.measure([subject.base, subject] if subject.base else [subject])

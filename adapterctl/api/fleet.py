@@ -14,7 +14,7 @@ from typing import Unpack
 from adapterctl.api import clusters, inputs, rosters, selection
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.judging import Judge, Terms
-from adapterctl.api.promotion import open_suite
+from adapterctl.api.promotion import open_to_run
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import AdapterctlError, InputError, UsageError, io_errors
 from adapterctl.evaluation import suites
@@ -71,7 +71,7 @@ def gate_many(
         raise UsageError("--initial-adapter goes with one adapter at a time.")
     with io_errors(), Workers() as workers, ExitStack() as cleanup:
         reports = files.prepared(force, markdown=markdown, junit=junit)
-        (loaded := open_suite(suite)).require_margins()
+        (loaded := open_to_run(suite, trust_remote_code)).require_margins()
         versions, notes = selection.matching(alias, tags or {}, model.get("base"), workers)
         groups = rosters.by_base(given, versions)
         if scheduler is not None:  # A worker has a working folder of its own.

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from adapterctl.api.choices import ModelOptions
 from adapterctl.api.judging import Judge, Terms
-from adapterctl.api.promotion import open_suite
+from adapterctl.api.promotion import open_to_run
 from adapterctl.checkpoints.checkpoint import Location
 from adapterctl.errors import InconclusiveError, RefusedError, io_errors
 from adapterctl.evaluation import suites
@@ -51,7 +51,8 @@ def gate(
     with io_errors():
         reports = files.prepared(force, markdown=markdown, junit=junit, html=html)
         options = Options(device, trust_remote_code, progress)
-        verdict = Judge(Terms(open_suite(suite), against, options, model)).decide(reference)
+        terms = Terms(open_to_run(suite, trust_remote_code), against, options, model)
+        verdict = Judge(terms).decide(reference)
         for report in reports:
             report.write(verdict)
     if verdict.verdict == "pass":

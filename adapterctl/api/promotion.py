@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection
 
 from adapterctl import cache
-from adapterctl.errors import InconclusiveError, InputError, RefusedError
+from adapterctl.errors import InconclusiveError, InputError, RefusedError, some
 from adapterctl.registry import aliases, bases, protections, references, verdicts, versions
 from adapterctl.registry.database import Database
 from adapterctl.registry.references import Reference
@@ -49,19 +49,23 @@ def unalias(database: Database, name: str, alias: str, override: str | None) -> 
         return aliases.remove(connection, name, alias)
 
 
-def gate_if_needed(database: Database, reference: Reference, alias: str) -> Reference:
+def gate_if_needed(
+    database: Database, reference: Reference, alias: str, trust_remote_code: bool
+) -> Reference:
     """Returns the version by number, so that one added during the gate can't take its place."""
     with database.reading() as connection:
         row = versions.resolve(connection, reference)
         rule = protections.find(connection, row.name, alias)
         reference = Reference(row.name, row.number)
-        ruling = _deciding(connection, row, rule) if rule else None
-        if rule is None or (ruling and ruling.verdict == "pass"):
+        if rule is None or aliases.holder(connection, row.name, alias) == row:
+            return reference
+        if (ruling := _deciding(connection, row, rule)) and ruling.verdict == "pass":
             return reference
         release = _release(connection, row, rule, ruling)
     from adapterctl.api.gate import gate
 
-    gate(str(reference), suite=f"{reference.name}@{alias}", against=release)
+    suite = f"{reference.name}@{alias}"
+    gate(str(reference), suite=suite, against=release, trust_remote_code=trust_remote_code)
     return reference
 
 
@@ -118,7 +122,7 @@ def _refusal(
         f"Its {r.verdict} under {r.suite} ({r.suite_digest[:12]}) is of other tasks or margins."
         for r in verdicts.standing(connection, row)
     ]
-    if not others and verdicts.has_any(connection, row.digest):
+    if not others and row.fingerprint and verdicts.has_any(connection, row.digest):
         others = ["This adapter was gated on other weights, settings or tokenizer than its base's."]
     return InconclusiveError(f"{summary} has no verdict under it yet.", others, hint)
 
@@ -152,15 +156,10 @@ def open_suite(location: str | os.PathLike[str]) -> "Suite":
     """A built-in suite, a file, or as ``[NAME]@ALIAS`` the suite that protects that alias."""
     from adapterctl.evaluation.suites import load_suite
 
-    if (
-        not isinstance(location, str)
-        or "@" not in location
-        or "/" in location
-        or Path(location).exists()
-    ):
+    if not _is_stored(location):
         return load_suite(location)
     with Database().reading() as connection, tempfile.TemporaryDirectory() as scratch:
-        rule = protections.find(connection, *parse_target(location))
+        rule = protections.find(connection, *parse_target(str(location)))
         if rule is None:
             raise InputError(f"{location} is not protected, so it has no suite.")
         if rule.suite_digest is None:
@@ -173,3 +172,20 @@ def open_suite(location: str | os.PathLike[str]) -> "Suite":
             hint="Store it again with `adapterctl protect`.",
         )
     return suite
+
+
+def open_to_run(location: str | os.PathLike[str], trust_remote_code: bool) -> "Suite":
+    """Anyone who can write to the registry can store a suite, so its code needs the user's word."""
+    suite = open_suite(location)
+    if _is_stored(location) and not trust_remote_code and (code := suite.code):
+        raise InputError(
+            f"The suite that protects {location} has lm-eval task files, which can run any Python.",
+            [f"They are {some(code, 8)}.", "`adapterctl log` shows who stored them."],
+            "If you trust them, pass --trust-remote-code.",
+        )
+    return suite
+
+
+def _is_stored(location: str | os.PathLike[str]) -> bool:
+    is_word = isinstance(location, str) and "@" in location and "/" not in location
+    return is_word and not Path(location).exists()

@@ -212,7 +212,13 @@ class Registry:
             return listing.details(connection, row)
 
     def promote(
-        self, reference: str, alias: str, *, run_gate: bool = False, override: str | None = None
+        self,
+        reference: str,
+        alias: str,
+        *,
+        run_gate: bool = False,
+        trust_remote_code: bool = False,
+        override: str | None = None,
     ) -> Move:
         """Point an alias at a version. A protected alias needs a pass, or an ``override``."""
         found = references.parse(reference)
@@ -221,7 +227,7 @@ class Registry:
             raise UsageError("--override does not go with --run-gate.")
         if run_gate:
             with self._current():
-                found = promotion.gate_if_needed(self._database, found, alias)
+                found = promotion.gate_if_needed(self._database, found, alias, trust_remote_code)
         return promotion.promote(self._database, found, alias, override)
 
     def protect(
@@ -259,12 +265,15 @@ class Registry:
             versions.remove(connection, row)
             return Removed(row.name, row.number, row.digest)
 
-    def init(self, store: str | os.PathLike[str] | None = None) -> Setup:
-        """Set the registry up, with its files in ``store``: a folder, or a URL such as s3://..."""
+    def init(self, store: str | os.PathLike[str] | None = None, *, claim: bool = False) -> Setup:
+        """Set the registry up, with its files in ``store``: a folder, or a URL such as s3://...
+
+        After the database has moved, ``claim`` makes it the one that may `gc` the store.
+        """
         from adapterctl.registry import upkeep
 
         with io_errors():
-            return upkeep.set_up(self._database, os.fspath(store) if store else None)
+            return upkeep.set_up(self._database, os.fspath(store) if store else None, claim)
 
     def gc(self, *, dry_run: bool = False) -> Collected:
         """Delete the blobs that no version needs."""

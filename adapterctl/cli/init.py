@@ -20,7 +20,10 @@ def _render(result: adapterctl.Setup) -> Iterator[str]:
     "--db", metavar="URL", help="postgresql://..., or an SQLite file. Default: ADAPTERCTL_DB."
 )
 @click.option("--store", metavar="URL", help="Where the files go: a folder, or s3://BUCKET/PREFIX.")
+@click.option(
+    "--claim", is_flag=True, help="The database has moved here, and no other uses its store."
+)
 @verb(_render)
-def command(db: str | None, store: str | None) -> adapterctl.Setup:
+def command(db: str | None, store: str | None, claim: bool) -> adapterctl.Setup:
     """Set up a shared registry. Your own needs no setting up."""
-    return adapterctl.Registry(db).init(store)
+    return adapterctl.Registry(db).init(store, claim=claim)

@@ -79,7 +79,7 @@ double_quant = click.option(
 trust_remote_code = click.option(
     "--trust-remote-code",
     is_flag=True,
-    help="Run the model's own Python code, where transformers lacks its architecture.",
+    help="Run a stored suite's Python code, and the model's where transformers lacks its class.",
 )
 threads = click.option(
     "--threads",

@@ -13,6 +13,7 @@ from adapterctl.cli.frame import verb
 @options.reference
 @click.argument("alias")
 @click.option("--run-gate", is_flag=True, help="Run the gate first, if the alias needs a pass.")
+@options.trust_remote_code
 @click.option("--override", metavar="REASON", help="Go ahead with no pass. The reason is logged.")
 @verb(versions.moved)
 def command(**arguments: Any) -> adapterctl.Move:

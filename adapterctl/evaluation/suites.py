@@ -59,6 +59,12 @@ class Suite:
     tasks: list[Task]
     description: str = ""
 
+    @property
+    def code(self) -> list[str]:
+        """Its files for lm-eval. Even YAML is code there, by imports and Jinja with no sandbox."""
+        included = (task.files for task in self.tasks if isinstance(task.settings, Harness))
+        return sorted(set[str]().union(*included))
+
     def require_margins(self) -> None:
         """Without one, it would pass any adapter that does anything."""
         if not any(task.decides for task in self.tasks):

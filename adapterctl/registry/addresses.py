@@ -9,6 +9,8 @@ from adapterctl.errors import UsageError
 from adapterctl.paths import expanded
 from adapterctl.registry.references import check_text
 
+FILE = "registry.db"
+
 chosen: ContextVar[str | None] = ContextVar("database", default=None)
 """The address of the `Registry` whose ``with`` block is running."""
 
@@ -34,7 +36,7 @@ def _own_file() -> Path:
         import platformdirs
 
         home = platformdirs.user_data_dir("adapterctl")
-    return expanded(home) / "registry.db"
+    return expanded(home) / FILE
 
 
 def current() -> str:

@@ -15,7 +15,7 @@ from adapterctl.errors import AdapterctlError, InputError, install_hint
 from adapterctl.outputs.disk import sync
 
 MARKER = "adapterctl-store"
-"""A file that shows a writer that it has the right place, and not an empty mount point."""
+"""Names the store's database. It shows a writer that this is no empty mount point, too."""
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _CHUNK_BYTES = 1 << 20
@@ -46,9 +46,10 @@ class Blobs(Protocol):
     def sweep(self) -> int:
         """Delete the unfinished files of writers that died here. Returns their size."""
 
-    def mark(self) -> None: ...
+    def mark(self, owner: str) -> None: ...
 
-    def is_marked(self) -> bool: ...
+    def owner(self) -> str | None:
+        """What it was last marked with. None when it never was."""
 
 
 def _name(sha256: str) -> str:
@@ -71,10 +72,8 @@ class Folder:
 
     def take(self, source: BinaryIO) -> tuple[str, int]:
         """Hash while copying, so that the name is of the very bytes that were written."""
-        partial = self._root / _INCOMING / uuid.uuid4().hex
         self._root.mkdir(parents=True, exist_ok=True)
-        self._make(partial.parent)
-        hasher, size = hashlib.sha256(), 0
+        partial, hasher, size = self._partial(), hashlib.sha256(), 0
         try:
             with partial.open("xb") as file:
                 while chunk := source.read(_CHUNK_BYTES):
@@ -82,16 +81,23 @@ class Folder:
                     size += file.write(chunk)
             target = self._root / _name(sha256 := hasher.hexdigest())
             if not self.is_intact(sha256):
-                sync(partial)
-                if os.name == "posix":  # Windows can neither replace nor delete a read-only file.
-                    partial.chmod(self._root.stat().st_mode & 0o444)
-                self._make(target.parent)
-                partial.replace(target)
+                self._publish(partial, target)
         finally:
             partial.unlink(missing_ok=True)
         for folder in (target.parent, self._root):  # Even if another writer has just put it there.
             sync(folder)
         return sha256, size
+
+    def _partial(self) -> Path:
+        self._make(self._root / _INCOMING)
+        return self._root / _INCOMING / uuid.uuid4().hex
+
+    def _publish(self, partial: Path, target: Path) -> None:
+        sync(partial)
+        if os.name == "posix":  # Windows can neither replace nor delete a read-only file.
+            partial.chmod(self._root.stat().st_mode & 0o444)
+        self._make(target.parent)
+        partial.replace(target)
 
     def _make(self, folder: Path) -> None:
         """As open as the store itself, so that one person's umask does not lock a team out."""
@@ -132,15 +138,18 @@ class Folder:
                     freed += stat.st_size
         return freed
 
-    def mark(self) -> None:
+    def mark(self, owner: str) -> None:
         self._root.parent.mkdir(parents=True, exist_ok=True)
         self._make(self._root)
-        (self._root / MARKER).touch()
+        (partial := self._partial()).write_bytes(owner.encode())
+        self._publish(partial, self._root / MARKER)
         for path in (self._root, self._root.parent, self._root.parent.parent):
             sync(path)
 
-    def is_marked(self) -> bool:
-        return (self._root / MARKER).exists()
+    def owner(self) -> str | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return (self._root / MARKER).read_bytes().decode(errors="replace")
+        return None
 
 
 class Remote:
@@ -192,11 +201,8 @@ class Remote:
         return self._system.open(self._key(sha256), "rb")
 
     def size(self, sha256: str) -> int | None:
-        return self._size(self._key(sha256))
-
-    def _size(self, key: str) -> int | None:
-        with self._errors(), suppress(FileNotFoundError):
-            return int(self._system.info(key)["size"])  # `exists` may take an error for a no.
+        with self._errors(), suppress(FileNotFoundError):  # `exists` may take an error for a no.
+            return int(self._system.info(self._key(sha256))["size"])
         return None
 
     def is_intact(self, sha256: str) -> bool:
@@ -220,10 +226,12 @@ class Remote:
             self.cache.delete(sha256)
         return self.cache.sweep()
 
-    def mark(self) -> None:
+    def mark(self, owner: str) -> None:
         with self._errors():
             self._system.makedirs(self._root, exist_ok=True)
-            self._system.pipe_file(f"{self._root}/{MARKER}", b"")
+            self._system.pipe_file(f"{self._root}/{MARKER}", owner.encode())
 
-    def is_marked(self) -> bool:
-        return self._size(f"{self._root}/{MARKER}") is not None
+    def owner(self) -> str | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return str(self._system.cat_file(f"{self._root}/{MARKER}").decode(errors="replace"))
+        return None

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import sqlite3
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from adapterctl.registry.tables import SETTINGS
 
 _WAIT_SECONDS = 600  # For another writer.
 _CONNECT_SECONDS = 10
+_PORT = 5432
 _WRITERS_LOCK = int.from_bytes(b"adaptctl")  # Any number that no other program is likely to use.
 
 
@@ -34,6 +36,18 @@ class Database:
     @property
     def address(self) -> str:
         return str(self.file or self._url.render_as_string(hide_password=False))
+
+    @property
+    def place(self) -> str:
+        """Where it is, whoever asks. A path or localhost is another place on each machine."""
+        here = socket.gethostname()
+        if self.file:
+            return f"{here}:{self.file.resolve()}"
+        url = self._url
+        host = str(url.query.get("host") or url.host or os.environ.get("PGHOST", "")).lower()
+        port = url.query.get("port") or url.port or os.environ.get("PGPORT", _PORT)
+        is_here = host in ("", "localhost", "::1") or host.startswith(("127.", "/"))
+        return f"postgresql://{here if is_here else host}:{port}/{url.database or url.username}"
 
     @property
     def file(self) -> Path | None:

@@ -42,8 +42,10 @@ class Store:
 
     def __init__(self, database: Database, address: str, identity: str) -> None:
         """With no ``address``, it lies beside the SQLite file, and moves with it."""
-        self._is_own = not address
-        self.address = address or str(Path(str(database.file)).with_name("blobs"))
+        self._is_own, file = not address, Path(str(database.file))
+        self.address = address or str(file.with_name("blobs"))
+        is_beside = self._is_own and Path(self.address).resolve().parent == file.resolve().parent
+        self.owner = file.resolve().name if is_beside else database.place
         self.blobs: Blobs
         if "://" in self.address:
             url, _, query = self.address.partition("?")
@@ -58,7 +60,7 @@ class Store:
         return cls(database, settings["store"], settings["identity"])
 
     def require_reachable(self) -> None:
-        if self.blobs.is_marked():
+        if self.blobs.owner() is not None:
             return
         if not self._is_own:
             raise InputError(
@@ -66,7 +68,22 @@ class Store:
                 hint="Check the mount or the endpoint. If the store was moved, run "
                 "`adapterctl init --store NEW`.",
             )
-        self.blobs.mark()
+        self.claim()
+
+    def claim(self) -> None:
+        self.blobs.mark(self.owner)
+
+    def require_claimed(self) -> None:
+        """A copy of a database has its store, and would take the original's blobs for unused."""
+        # Where the mark is empty, only a file of the default name is surely no copy.
+        found = self.blobs.owner() or (addresses.FILE if self._is_own else "")
+        if found != self.owner:
+            whose = f"belongs to {found}" if found else "does not say which database it belongs to"
+            raise RefusedError(
+                f"The store {self.address} {whose}, and this is {self.owner}.",
+                ["From a copy of a database, gc would delete files that the original needs."],
+                "If no other database uses this store now, run `adapterctl init --claim`.",
+            )
 
     def put(self, sources: Mapping[str, Path], workers: Workers) -> list[File]:
         self.require_reachable()

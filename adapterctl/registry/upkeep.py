@@ -56,18 +56,22 @@ class DamageError(RefusedError):
         self.result = result
 
 
-def set_up(database: Database, address: str | None) -> Setup:
+def set_up(database: Database, address: str | None, claim: bool) -> Setup:
     address = stores.normalise(address) if address else None
     is_new = False
     if database.revision() is None:
         if not (address or database.file):
             raise UsageError("A shared database needs a shared store.", hint="Pass --store.")
         identity = uuid.uuid4().hex
-        Store(database, address or "", identity).blobs.mark()  # Before anything depends on it.
+        Store(database, address or "", identity).claim()  # Before anything depends on it.
         is_new = database.create(address, identity)
     if address and address != Store.of(database).address:
         _move(database, address)
     (store := Store.of(database)).require_reachable()
+    if claim:
+        with database.writing() as connection:
+            history.record(connection, None, "claim", database=store.owner)
+            store.claim()
     return Setup(str(database), store.address, migrations.HEAD, is_new)
 
 
@@ -82,7 +86,8 @@ def _move(database: Database, address: str) -> None:
                 f"{count(len(lacking), 'blob')} of it.",
                 hint="To move the store, copy all that it holds there first.",
             )
-        store.blobs.mark()
+        if store.blobs.owner() is None:  # A copy of the database may be following it too.
+            store.claim()
         rows.put(connection, SETTINGS, key="store", value=address)
         history.record(connection, None, "init", store=address, previous=before.address)
 
@@ -94,6 +99,7 @@ def upgrade(database: Database) -> Upgrade:
 
 def collect(database: Database, dry_run: bool) -> Collected:
     (store := Store.of(database)).require_reachable()
+    store.require_claimed()
     held = store.blobs.sizes()
     with database.reading() as connection:
         unused = sorted(held.keys() - _needed(connection).keys())

@@ -243,3 +243,26 @@ def test_runs_with_other_settings_are_not_compared(other, base, harsh, tasks, sa
     adapterctl.eval_import(harsh, saved[1])
     with pytest.raises(adapterctl.InputError, match="not scored alike"):
         adapterctl.gate(harsh, suite=write_suite(tmp_path, recorded("ending", "acc")))
+
+
+def test_a_stored_suites_task_files_run_only_on_trust(gentle, tmp_path):
+    folder, ran = write_rows(tmp_path / "tasks" / "rows.jsonl", ROWS).parent, tmp_path / "ran"
+    write_lm_eval_task(folder, "quiz", "multiple_choice", ["acc"], **QUIZ)
+    (folder / "own.py").write_text(f"open({str(ran)!r}, 'w').close()\nsame = lambda rows: rows\n")
+    with (folder / "quiz.yaml").open("a") as file:
+        file.write("process_docs: !function own.same\n")
+    task = {"name": "quiz", "kind": "lm-eval", "include": "tasks", "max_drop": 0.9}
+    registry = adapterctl.Registry()
+    registry.protect("prod", suite=write_suite(tmp_path, task))
+    registry.add(gentle, "support")
+    for run in (
+        lambda: registry.promote("support", "prod", run_gate=True),
+        lambda: adapterctl.gate("support", suite="support@prod"),
+        lambda: adapterctl.gate_many("support", suite="@prod"),
+        lambda: adapterctl.eval_run("support", suite="@prod"),
+    ):
+        with pytest.raises(adapterctl.InputError, match=r"(?s)own\.py.*--trust-remote-code"):
+            run()
+    assert not ran.exists()
+    registry.promote("support", "prod", run_gate=True, trust_remote_code=True)
+    assert ran.exists()

@@ -92,11 +92,26 @@ def test_a_stored_registry_upgrades_whole(revision, backend, trained, out):
         )
     assert within(said["log"], list(map(dataclasses.asdict, registry.log())))
     assert within(before, rows_of(backend.engine()))
+    if backend.is_shared:
+        with pytest.raises(adapterctl.RefusedError, match="does not say which database"):
+            registry.gc()
+    else:
+        registry.gc()
     assert registry.fsck().passed
     assert registry.rollback("support@live").version == 1
     assert registry.add(trained(99), "support").version == 4
     with pytest.raises(adapterctl.InconclusiveError):
         registry.promote("support", "prod")
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_a_pass_outlives_an_upgrade_and_its_backup_deletes_nothing(backend):
+    restore("0002", backend)
+    assert adapterctl.Registry().promote("support:1", "canary").version == 1
+    with pytest.raises(adapterctl.InconclusiveError, match="no verdict"):
+        adapterctl.Registry().promote("support:2", "canary")
+    with pytest.raises(adapterctl.RefusedError, match="init --claim"):
+        adapterctl.Registry(f"{backend.db}.0002.backup").gc()
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)

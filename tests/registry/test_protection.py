@@ -107,6 +107,25 @@ def test_a_pass_with_another_tokenizer_is_no_pass(own, tickets, trained, matrice
     assert own.promote(own.add(trained(1), "support", base=other).reference, "prod").version == 2
 
 
+def test_a_folder_gated_on_a_copy_of_its_versions_base_counts(
+    own, tickets, trained, matrices, tmp_path
+):
+    own.add(trained(1), "support")  # With no tokenizer on record, as in schema 0002.
+    saved_again = shutil.copytree(matrices.folder, tmp_path / "saved-again")
+    save_tokenizer(saved_again)
+    edit_json(saved_again / "config.json", hidden_act="silu")
+    tickets(trained(1), 0.9, base=saved_again)
+    adapterctl.gate(trained(1), suite="@prod", base=saved_again)
+    own.add(trained(1), "later", base=saved_again)
+    assert [own.promote(name, "prod").version for name in ("support", "later")] == [1, 1]
+
+
+def test_run_gate_leaves_the_holder_alone(own, tickets, trained):
+    tickets(own.add(trained(1), "support").reference, 0.1)
+    own.promote("support", "prod", override="The first.")
+    assert own.promote("support", "prod", run_gate=True).previous == 1
+
+
 def test_a_pass_is_for_those_bytes_on_that_base_as_it_was_quantised(registry, trained, tmp_path):
     other = Matrices(tmp_path / "other", shapes=((24, 64), (32, 64)), scale=0.03).folder
     stretched = shutil.copytree(tmp_path / "base", tmp_path / "stretched")

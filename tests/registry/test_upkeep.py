@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psycopg
 import pytest
 
 import adapterctl
@@ -44,6 +45,47 @@ def test_gc_leaves_another_registrys_blobs_in_the_same_store(registry, backend, 
     other = adapterctl.Registry(tmp_path / "other.db")
     other.init(backend.store)
     assert (other.gc().blobs, registry.fsck().passed) == (0, True)
+
+
+@pytest.mark.parametrize("store", [None, "mount"])
+def test_gc_runs_from_a_copy_of_the_database_only_once_it_claims_the_store(
+    store, own, trained, tmp_path
+):
+    file = own.init(store and tmp_path / store).database
+    own.add(trained(1), "support")
+    copy = adapterctl.Registry(shutil.copy(file, f"{file}.backup"))
+    own.add(trained(2), "support")
+    copy.init(store and tmp_path / store)
+    with pytest.raises(RefusedError, match=r"(?s)belongs to \S*registry.db, .*init --claim"):
+        copy.gc()
+    assert (own.gc().blobs, own.fsck().passed) == (0, True)
+    copy.init(claim=True)
+    with pytest.raises(RefusedError, match=r"belongs to \S*backup, "):
+        own.gc()
+    assert copy.gc().blobs == 1
+
+
+def test_pointing_a_copy_at_the_originals_store_does_not_claim_it(own, trained, tmp_path):
+    own.add(trained(1), "support")
+    copy = adapterctl.Registry(shutil.copy(own.init().database, tmp_path / "registry.db"))
+    copy.init(tmp_path / "home" / "blobs")
+    copy.rm("support:1")
+    with pytest.raises(RefusedError, match="init --claim"):
+        copy.gc()
+    copy.init(shutil.copytree(tmp_path / "home" / "blobs", tmp_path / "staging"), claim=True)
+    assert (copy.gc().blobs, own.gc().blobs, own.fsck().passed) == (2, 0, True)
+
+
+@pytest.mark.parametrize("backend", ["postgresql"], indirect=True)
+def test_gc_refuses_a_copy_on_the_same_server(registry, backend, trained):
+    server, _, name = backend.db.rpartition("/")
+    with psycopg.connect(os.environ["ADAPTERCTL_TEST_POSTGRES"], autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}_copy TEMPLATE {name}")
+        registry.add(trained(1), "support")
+        with pytest.raises(RefusedError, match=f"/{name}, and this is"):
+            adapterctl.Registry(f"{server}/{name}_copy").gc()
+        connection.execute(f"DROP DATABASE {name}_copy")
+    assert adapterctl.Registry(f"{backend.db}?application_name=other").gc().blobs == 0
 
 
 def test_gc_sweeps_only_abandoned_partial_files(own, trained, tmp_path):
@@ -121,7 +163,7 @@ def test_the_store_is_kept_in_the_database_and_moves_only_whole(backend, trained
 def test_the_default_registry_moves_with_its_folder(own, trained, tmp_path, monkeypatch):
     own.add(trained(1), "support")
     monkeypatch.setenv("ADAPTERCTL_HOME", str(shutil.move(tmp_path / "home", tmp_path / "a ?#%")))
-    assert adapterctl.Registry().fsck().blobs_checked == 2
+    assert (adapterctl.Registry().gc().blobs, adapterctl.Registry().fsck().blobs_checked) == (0, 2)
 
 
 @pytest.mark.parametrize("backend", ["postgresql"], indirect=True)

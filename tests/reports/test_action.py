@@ -65,6 +65,7 @@ def test_the_action_passes_its_inputs_on_whole_and_ends_as_the_gate_does(code, v
     arguments = json.loads((tmp_path / "gate-reports" / "gate.json").read_text())
     parsed = command.make_context("gate", arguments[1:]).params
     assert [*parsed["references"], parsed["against"], parsed["base"]] == [*given.values(), None]
+    assert not parsed["trust_remote_code"]
 
 
 def test_the_gitlab_job_installs_from_git_and_keeps_the_reports_that_it_writes():
