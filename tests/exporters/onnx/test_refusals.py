@@ -10,6 +10,7 @@ import transformers
 
 import adapterctl
 from adapterctl.exporters.onnx import rehearsals, templates
+from adapterctl.exporters.onnx.builder import coverage
 from tests.support import families
 from tests.support.files import edit_json, edit_tensors
 from tests.support.zoo import Tiny
@@ -95,6 +96,13 @@ def test_an_unknown_architecture(matrices, adapter, out):
     edit_json(matrices.folder / "config.json", model_type="novel", architectures=["Novel"])
     with pytest.raises(adapterctl.InputError, match="does not know the architecture"):
         adapterctl.export_onnx(adapter, out)
+
+
+@pytest.mark.parametrize("odd", [None, "64", [64], float("nan"), 10**400], ids=lambda v: str(v)[:4])
+def test_a_size_that_is_no_number_is_left_to_transformers(odd):
+    text = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
+    for name in ("hidden_size", "num_attention_heads", "head_dim", "rope_scaling"):
+        assert coverage.gap("LlamaForCausalLM", text | {name: odd}) is None
 
 
 def test_an_adapter_that_no_weight_holds(built, tmp_path, out):

@@ -53,6 +53,7 @@ FAMILIES = {
 ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 _HEAD_MULTIPLE = 16  # GroupQueryAttention rotates no other size of head.
+_LARGEST = 1 << 32  # Of any size in a config.
 _IGNORED = ("clip_qkv", "qk_layernorm", "conv_bias", "mlp_only_layers")
 _IGNORED_BY_GEMMA4 = ("hidden_size_per_layer_input", "num_kv_shared_layers")
 
@@ -93,14 +94,21 @@ def is_longrope(text: Json) -> bool:
 
 
 def _rope(text: Json) -> Json:
-    return text.get("rope_parameters") or text.get("rope_scaling") or {}
+    found = text.get("rope_parameters") or text.get("rope_scaling")
+    return found if isinstance(found, dict) else {}
 
 
-def _head_sizes(text: Json) -> tuple[int, int]:
+def _number(settings: Json, name: str) -> float:
+    """0 if it is left out or is no number, which transformers will fill in or refuse."""
+    found = settings.get(name)
+    return found if isinstance(found, int | float) and 0 < found < _LARGEST else 0
+
+
+def _head_sizes(text: Json) -> tuple[float, float]:
     """A head's, and that of the part of it that is rotated."""
-    heads = text.get("num_attention_heads")
-    size = text.get("head_dim") or (text.get("hidden_size", 0) // heads if heads else 0)
-    return size, int(size * _rope(text).get("partial_rotary_factor", 1))
+    heads = _number(text, "num_attention_heads")
+    size = _number(text, "head_dim") or (_number(text, "hidden_size") // heads if heads else 0)
+    return size, size * (_number(_rope(text), "partial_rotary_factor") or 1) // 1
 
 
 def _required(kind: str) -> Json:
