@@ -108,7 +108,8 @@ def versions(work):
 
 
 def served(work):
-    """Against the vLLM whose program is at ADAPTERCTL_TEST_VLLM."""
+    if not os.environ.get("ADAPTERCTL_TEST_VLLM"):
+        return "Not measured: ADAPTERCTL_TEST_VLLM did not name vLLM's program."
     scenes, folder = grown(work, "adapters"), work / "served"
     shutil.rmtree(folder, ignore_errors=True)
     adapterctl.export_vllm(scenes[0].adapter, folder / "first", include_base=True, max_loras=48)

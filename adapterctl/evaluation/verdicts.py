@@ -154,7 +154,8 @@ def _paired(task: Task, baseline: Run, candidate: Run, number: int) -> tuple[Sco
             f"{task.name} has a margin of 1 or more, and its {metric} is not in percent.",
             hint="As a share, 2 points are 0.02.",
         )
-    if task.settings.is_share and 0 < before.metrics[metric] <= 1 < after.metrics[metric] - _NOISE:
+    is_percent = 1 + _NOISE < after.metrics[metric] <= 100
+    if task.settings.is_share and 0 < before.metrics[metric] <= 1 and is_percent:
         raise InputError(
             f"{candidate.label} has its {metric} on {task.name} in percent, "
             f"and {baseline.label} seems to have it as a share.",

@@ -8,14 +8,17 @@ from urllib.parse import parse_qsl, unquote
 from sqlalchemy import Connection, select
 
 from adapterctl import cache
+from adapterctl.documents import digest_of
 from adapterctl.errors import InputError, RefusedError, UsageError
 from adapterctl.parallel import Workers
 from adapterctl.paths import expanded
-from adapterctl.registry import addresses
+from adapterctl.registry import addresses, rows
 from adapterctl.registry.blobs import Blobs, Folder, Remote
 from adapterctl.registry.database import Database
 from adapterctl.registry.tables import SETTINGS
 from adapterctl.registry.values import File
+
+_CLAIM = "If no other database uses this store now, run `adapterctl init --claim`."
 
 
 def normalise(address: str) -> str:
@@ -35,6 +38,10 @@ def normalise(address: str) -> str:
             hint="Its one option is ?endpoint_url=URL. Give credentials in the environment.",
         )
     return address
+
+
+def _guest_key(address: str) -> str:
+    return f"guest {digest_of(address)[:16]}"
 
 
 class Store:
@@ -73,17 +80,35 @@ class Store:
     def claim(self) -> None:
         self.blobs.mark(self.owner)
 
-    def require_claimed(self) -> None:
-        """A copy of a database has its store, and would take the original's blobs for unused."""
-        # Where the mark is empty, only a file of the default name is surely no copy.
-        found = self.blobs.owner() or (addresses.FILE if self._is_own else "")
+    def require_claimed(self, connection: Connection) -> None:
+        """A copy of a database has its store, and each would take the other's blobs for unused."""
+        found, *guests = self._marked()
         if found != self.owner:
             whose = f"belongs to {found}" if found else "does not say which database it belongs to"
             raise RefusedError(
                 f"The store {self.address} {whose}, and this is {self.owner}.",
                 ["From a copy of a database, gc would delete files that the original needs."],
-                "If no other database uses this store now, run `adapterctl init --claim`.",
+                _CLAIM,
             )
+        keys = set(connection.scalars(select(SETTINGS.c.key)))
+        if copies := [guest for guest in guests if _guest_key(guest) not in keys]:
+            raise RefusedError(
+                f"Another database has added to the store {self.address}: {', '.join(copies)}.",
+                ["gc would delete files that it needs."],
+                _CLAIM,
+            )
+
+    def _marked(self) -> list[str]:
+        """The owner's address, then each other one from which a version has been added."""
+        # Where the mark is empty, only a file of the default name is surely no copy.
+        return (self.blobs.owner() or (addresses.FILE if self._is_own else "")).split("\n")
+
+    def _sign(self, connection: Connection) -> None:
+        """The owner sees this row only if this is itself, under another of its host's names."""
+        if (marked := self._marked())[0] != self.owner:
+            rows.put(connection, SETTINGS, key=_guest_key(self.owner), value=self.owner)
+            if self.owner not in marked:
+                self.blobs.mark("\n".join([*marked, self.owner]))
 
     def put(self, sources: Mapping[str, Path], workers: Workers) -> list[File]:
         self.require_reachable()
@@ -97,6 +122,7 @@ class Store:
         current = connection.scalar(select(SETTINGS.c.value).filter_by(key="store"))
         if current != ("" if self._is_own else self.address):
             raise InputError("The registry's store has just been moved. Run this again.")
+        self._sign(connection)
         for file in files:
             blob = (file.sha256, file.size)
             if (

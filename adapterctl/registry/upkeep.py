@@ -99,8 +99,9 @@ def upgrade(database: Database) -> Upgrade:
 
 def collect(database: Database, dry_run: bool) -> Collected:
     (store := Store.of(database)).require_reachable()
-    store.require_claimed()
     held = store.blobs.sizes()
+    with database.writing() as connection:  # So that no `add` is halfway through signing.
+        store.require_claimed(connection)
     with database.reading() as connection:
         unused = sorted(held.keys() - _needed(connection).keys())
     if dry_run:

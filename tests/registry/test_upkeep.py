@@ -65,6 +65,25 @@ def test_gc_runs_from_a_copy_of_the_database_only_once_it_claims_the_store(
     assert copy.gc().blobs == 1
 
 
+def test_gc_spares_what_a_copy_has_added(own, trained):
+    file = own.init().database
+    own.add(trained(1), "support")
+    copy = adapterctl.Registry(shutil.copy(file, f"{file}.staging"))
+    copy.add(trained(2), "support")
+    with pytest.raises(RefusedError, match=r"Another database .*\.staging"):
+        own.gc()
+    assert copy.fsck().passed
+    own.init(claim=True)
+    assert own.gc().blobs == 1
+
+
+def test_gc_knows_its_own_database_under_another_address(own, trained, tmp_path):
+    file = own.init(tmp_path / "store").database
+    os.link(file, other := tmp_path / "same.db")
+    adapterctl.Registry(other).add(trained(1), "support")
+    assert (own.gc().blobs, own.show("support").version) == (0, 1)
+
+
 def test_pointing_a_copy_at_the_originals_store_does_not_claim_it(own, trained, tmp_path):
     own.add(trained(1), "support")
     copy = adapterctl.Registry(shutil.copy(own.init().database, tmp_path / "registry.db"))
