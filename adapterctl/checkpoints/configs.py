@@ -11,7 +11,8 @@ from adapterctl.errors import InputError
 # transformers makes an object for each of these before it looks at a weight.
 MAX_LAYERS, MAX_LABELS = 2_000, 1_000_000
 
-_LAYERS = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
+_STACK = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
+_LAYERS = re.compile(rf"{_STACK.pattern}|(n|num)_\w+_layers?|depth")
 _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("model_type", "transformers_weights"), (str, "text")),
     **dict.fromkeys(("architectures", "layer_types"), (list, "a list of names")),
@@ -25,6 +26,11 @@ def read_config(path: Path) -> Json:
     if problems := [*_misshapen(config), *_oversized(config)]:
         raise InputError(f"{path} has invalid settings.", problems)
     return config
+
+
+def depths(config: Json) -> dict[str, int]:
+    """The settings that say how many blocks a stack has."""
+    return {k: v for k, v in config.items() if _STACK.fullmatch(k) and isinstance(v, int)}
 
 
 def _misshapen(section: Json) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.configs import depths
 from adapterctl.checkpoints.families import FAMILIES, UNUSED, Family, Head
 from adapterctl.checkpoints.layout import Counted, Layout, Parameter, Place, Role
 from adapterctl.checkpoints.tensors import Shape
@@ -13,10 +14,6 @@ from adapterctl.documents import Json
 
 _BLOCK = re.compile(r"(.*?)\.(\d+)\.")  # Its stack, and its number there.
 _COUNTED: dict[str, Counted] = {"vocabulary": "vocabulary", "labels": "labels"}
-_DEPTHS = (
-    *("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    *("num_decoder_layers", "encoder_layers", "decoder_layers"),
-)
 
 
 def recognise(base: Checkpoint, role: Role, names: Collection[str]) -> Layout | None:
@@ -103,7 +100,7 @@ def _is_ordinary(family: Family, body: dict[str, Parameter], config: Json) -> bo
     """Whether it has the blocks and tokens that its config says, and no layer besides."""
     blocks = {name: _BLOCK.match(name) for name in body}
     stacks = Counter(stack for stack, _ in {found.groups() for found in blocks.values() if found})
-    declared = [config[key] for key in _DEPTHS if config.get(key) is not None]
+    declared = depths(config).values()
     layers = [name for name, found in body.items() if found.quantised]
     table = body.get(family.embedding)
     return (

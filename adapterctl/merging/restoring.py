@@ -24,7 +24,7 @@ from adapterctl.outputs.receipts import check_names, read_record
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
-Recipe = Callable[[], Iterator[Bytes]]
+Maker = Callable[[], Iterator[Bytes]]
 Parts = tuple[Tensor, Tensor, Tensor | None]
 """A term's `up` and `down` as they are stored, and its gain."""
 
@@ -45,10 +45,10 @@ class Restorer:
         self._require(len(self.tensors) == sum(map(len, shards)), "a tensor is in two shards")
         sources = [manifest.renamed.get(n, n) for n in self.tensors if n not in manifest.stored]
         self._require(len(set(sources)) == len(sources), "two tensors come from the same one")
-        self._recipes = {name: self._recipe(name, wanted) for name, wanted in self.tensors.items()}
+        self._makers = {name: self._maker(name, wanted) for name, wanted in self.tensors.items()}
 
     def tensor(self, name: str) -> Iterator[Bytes]:
-        return self._recipes[name]()
+        return self._makers[name]()
 
     def _check_spans(self) -> None:
         """None may overlap another, so a small file can't stand for a huge one."""
@@ -70,7 +70,7 @@ class Restorer:
         self._require(declared == len(raw) - 8, f"the header of {name} has the wrong length")
         return raw
 
-    def _recipe(self, name: str, wanted: Tensor) -> Recipe:
+    def _maker(self, name: str, wanted: Tensor) -> Maker:
         if span := self.manifest.stored.get(name):
             self._require(span[1] == wanted.nbytes, f"{name} is stored with the wrong size")
             return self._span(span).chunks

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,7 +117,7 @@ class Network:
         return not torch.allclose(first, second, atol=_NOISE)
 
     def _forward(self, **inputs: torch.Tensor) -> Any:
-        with onednn.Products() if onednn.suits(self.model.device) else nullcontext():
+        with onednn.products(self.model.device):
             return self.runner(**inputs, use_cache=False).logits
 
     def _plain_head(self) -> Any:

@@ -3,6 +3,7 @@
 torch's own choice on x86 is MKL, which is half as fast on AMD's processors.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,9 +21,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class Products(TorchFunctionMode):
-    """Within it, linear layers run in oneDNN."""
+def products(device: torch.device) -> AbstractContextManager[Any]:
+    """Within it, linear layers run in oneDNN, if that suits the device."""
+    return _Products() if suits(device) else nullcontext()
 
+
+class _Products(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -1,7 +1,6 @@
 """Score language models on a user's examples and on general text."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -61,7 +60,7 @@ class Scorer:
 
 
 def _logits(model: Any, tokens: torch.Tensor) -> Any:
-    with onednn.Products() if onednn.suits(model.device) else nullcontext():
+    with onednn.products(model.device):
         return model(tokens, use_cache=False).logits
 
 

@@ -36,7 +36,7 @@ class Learner(Network):
     def _logits(self, batch: Batch, wanted: Indices) -> Tensor:
         """(len(wanted), vocabulary), in float32. The head runs on those places alone."""
         inputs, width = self._inputs(batch), batch.tokens.shape[1]
-        if batch.visible is not None:
+        if batch.branches:
             inputs["attention_mask"] = inputs["attention_mask"].to(self.model.dtype)
         places = torch.as_tensor(wanted, device=self.model.device)
         rows, columns = places // width, places % width - width  # Virtual tokens come in front.

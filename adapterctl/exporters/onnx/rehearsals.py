@@ -1,9 +1,9 @@
 """Trace a model one layer deep, to learn in seconds, and with no weights, whether it can be."""
 
-import re
 from collections.abc import Callable
 
 from adapterctl import cache
+from adapterctl.checkpoints import configs
 from adapterctl.documents import Json
 from adapterctl.exporters.onnx import senses, templates
 from adapterctl.exporters.onnx.builder import coverage
@@ -12,7 +12,6 @@ from adapterctl.merging.bases import TrainedBase
 _KIND = "rehearsals"
 # With torch 2.13. An export tries them all the same, since a later one may do better.
 _EXPECTED_TO_FAIL = ("funnel", "led", "longformer", "reformer", "xlnet")
-_DEPTH = re.compile(r"(n|num|encoder|decoder)_(hidden_|encoder_|decoder_)?layers?")
 
 
 def known_obstacles(base: TrainedBase) -> list[str]:
@@ -45,12 +44,8 @@ def _key(base: TrainedBase) -> object:
 
 
 def _depth(config: Json) -> int:
-    stages = config.get("depths")
-    return sum(stages if isinstance(stages, list) else _depths(senses.language(config)).values())
-
-
-def _depths(config: Json) -> dict[str, int]:
-    return {k: v for k, v in config.items() if _DEPTH.fullmatch(k) and isinstance(v, int)}
+    stages, stacks = config.get("depths"), configs.depths(senses.language(config))
+    return sum(stages if isinstance(stages, list) else stacks.values())
 
 
 def shallow(config: Json) -> Json:
@@ -59,7 +54,7 @@ def shallow(config: Json) -> Json:
         return config | {"depths": [1] * len(stages)}
     kinds = config.get("layer_types")
     least = 1 + max(map(kinds.index, kinds)) if kinds and isinstance(kinds, list) else 1
-    depths = _depths(config)
+    depths = configs.depths(config)
     copy = config | {key: min(depth, least) for key, depth in depths.items()}
     for key, value in config.items():
         if isinstance(value, dict) and "model_type" in value:

@@ -125,9 +125,7 @@ def _standardise(model: ir.Model, head_size: int) -> None:
     model.graph.sort()
     model.graph.opset_imports[""] = _OPSET
     for node in model.graph:
-        if (
-            node.op_type == "SimplifiedLayerNormalization"
-        ):  # In ONNX's domain, it fails the checker.
+        if node.op_type == "SimplifiedLayerNormalization":  # The checker does not know it.
             replace_node(node, ir.node("RMSNormalization", node.inputs, node.attributes))
         for index in (3, 5) if node.op_type == "MoE" else ():
             bias = node.inputs[index]
