@@ -19,7 +19,7 @@ def draw(groups, path):
             label.set_weight("bold")
         else:
             bar = axes.barh(place, ratio - 1, left=1, color=MET if ratio >= AIM else MISSED)
-            axes.bar_label(bar, [f"{ratio:g}x"], padding=3, size=8)
+            axes.bar_label(bar, [f"{ratio:.1f}x"], padding=3, size=8)
     axes.set(xscale="log", ylim=(len(rows), -1))
     axes.set_xlabel(f"Times as fast as the peer. The dotted line is our aim of {AIM}x.")
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])

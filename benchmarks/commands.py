@@ -37,6 +37,7 @@ def rows_of(pairs, prepare):
 
         def call(case):
             prepare(case)
+            os.sync()
             return process.submit(timed_call, case).result()
 
         def command(case):
