@@ -86,8 +86,11 @@ class Bench:
         return table([f"{self.size() / 1e9:.2f} GB", *titles], rows)
 
 
-def against_peft(work, name):
+def against_peft(work, name, direct=False):
     bench = Bench(work, name)
+    if direct:
+        ends = f"if={bench.base / 'model.safetensors'}", f"of={bench.output}"
+        bench.commands["`dd`, past the page cache"] = ["dd", *ends, "bs=16M", "oflag=direct"]
     bench.script(PEFT, PEFT_MERGE)
     merged = bench.merge("merge", keep=True)
     bench.script("`adapterctl.merge()`", PYTHON_CALL)
@@ -116,7 +119,7 @@ def alone(work, name):
 
 
 def headline(work):
-    return against_peft(work, LARGE)
+    return against_peft(work, LARGE, direct=True)
 
 
 def small(work):
