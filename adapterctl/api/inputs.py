@@ -51,7 +51,7 @@ def open_inputs(
         attempt(lambda r: sources.read(r, workers, ignored), r) for r in (*references, initial)
     ]
     adapters = [adapter for adapter in found[:-1] if adapter]
-    named = _named_bases(adapters)
+    named = named_bases(adapters)
     faults = [f"{a.label}: {fault}" for a in adapters for fault in (*a.obstacles, *a.problems)]
     if foresee and not (failures or faults):
         foresee(adapters)
@@ -103,14 +103,14 @@ def check_counts(
         raise UsageError("Each weight must be a finite number other than 0.")
 
 
-def _named_bases(adapters: list[Adapter]) -> list[str]:
+def named_bases(adapters: list[Adapter]) -> list[str]:
     return list(dict.fromkeys(adapter.base for adapter in adapters if adapter.base))
 
 
 def recorded_base(adapters: list[Adapter], workers: Workers) -> Checkpoint:
     if all(adapter.version for adapter in adapters):
         return sources.registered_base(adapters[0], workers)
-    if len(named := _named_bases(adapters)) != 1:
+    if len(named := named_bases(adapters)) != 1:
         reason = f"records different bases: {some(named)}" if named else "records no base"
         raise InputError(
             f"{some(a.label for a in adapters)} {reason}.", hint="Give one with --base."

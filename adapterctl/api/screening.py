@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adapterctl.adapters.adapter import Adapter
-from adapterctl.api import outlines
+from adapterctl.api import inputs, outlines
+from adapterctl.checkpoints.bitsandbytes import CONFIG_KEY
 from adapterctl.checkpoints.checkpoint import Checkpoint, Location, open_checkpoint
+from adapterctl.checkpoints.configs import saved_class
 from adapterctl.checkpoints.layout import Role
 from adapterctl.errors import InputError, UsageError
 from adapterctl.exporters.onnx import folders, obstacles, rehearsals
@@ -28,7 +30,7 @@ def foresee(
     adapters: list[Adapter],
 ) -> None:
     """Judge the base by its outline, and try the exporter on a shallow copy of it."""
-    named = {base} if base else {adapter.base for adapter in adapters if adapter.base}
+    named = [base] if base else inputs.named_bases(adapters)
     if len(named) != 1:
         return
     [location] = named
@@ -44,14 +46,13 @@ def foresee(
 
 
 def trained_base(base: Checkpoint, adapters: list[Adapter], flags: Quantisation) -> TrainedBase:
-    saved_as = Role(model_class=next(iter(base.config.get("architectures") or ()), None))
-    return as_trained(base, adapters, flags, False, saved_as)
+    return as_trained(base, adapters, flags, False, Role(model_class=saved_class(base.config)))
 
 
 def of_form(
     trained: TrainedBase, adapters: list[Adapter], flags: Quantisation, form: Form
 ) -> list[str]:
     """The obstacles that configs and headers show."""
-    guessing_base = flags.trained_on is None and "quantization_config" not in trained.stored.config
+    guessing_base = flags.trained_on is None and CONFIG_KEY not in trained.stored.config
     unshared = obstacles.of_sharing(adapters, guessing_base) if form.swappable else []
     return obstacles.of_export(trained, adapters, form.swappable, bool(form.bits)) + unshared

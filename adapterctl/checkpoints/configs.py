@@ -28,6 +28,11 @@ def read_config(path: Path) -> Json:
     return config
 
 
+def saved_class(config: Json) -> str | None:
+    """The class that the model was saved from."""
+    return next(iter(config.get("architectures") or ()), None)
+
+
 def depths(config: Json) -> dict[str, int]:
     """The settings that say how many blocks a stack has."""
     return {k: v for k, v in config.items() if _STACK.fullmatch(k) and isinstance(v, int)}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from adapterctl.checkpoints.checkpoint import Checkpoint
-from adapterctl.checkpoints.configs import depths
+from adapterctl.checkpoints.configs import depths, saved_class
 from adapterctl.checkpoints.families import FAMILIES, UNUSED, Family, Head
 from adapterctl.checkpoints.layout import Counted, Layout, Parameter, Place, Role
 from adapterctl.checkpoints.tensors import Shape
@@ -59,7 +59,7 @@ def recognise(base: Checkpoint, role: Role, names: Collection[str]) -> Layout | 
 
 def _head(family: Family, role: Role, config: Json) -> Head | None:
     """The class that `architectures.model_class` would choose."""
-    saved = next(iter(config.get("architectures") or ()), None)
+    saved = saved_class(config)
     for head in family.heads:
         if role.model_class or not role.task:
             if head.architecture == (role.model_class or saved):

@@ -12,6 +12,7 @@ from adapterctl.adapters.initialisations import RECOMPUTED
 from adapterctl.adapters.vocabularies import vocabularies
 from adapterctl.checkpoints.bitsandbytes import Scheme
 from adapterctl.checkpoints.checkpoint import Checkpoint
+from adapterctl.checkpoints.configs import saved_class
 from adapterctl.checkpoints.layout import Role
 from adapterctl.documents import Json, digest_of, read_document
 from adapterctl.merging.companions import output_files
@@ -92,6 +93,6 @@ def is_causal(config: Json, role: Role) -> bool:
     """Whether a base with this config, in an adapter's role, predicts the next token of text."""
     if role.task not in (None, "CAUSAL_LM") or config.get("is_encoder_decoder"):
         return False
-    name = role.model_class or next(iter(config.get("architectures") or ()), "")
+    name = role.model_class or saved_class(config) or ""
     # Models with their own code name their classes as they like.
     return name.endswith(_CAUSAL_CLASSES) or bool(role.task and not name.endswith("ForMaskedLM"))
